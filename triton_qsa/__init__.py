@@ -1,0 +1,18 @@
+"""Triton kernels for Qwen Sparse Attention on Ascend NPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from triton_qsa.ops.attention import block_sparse_attention, explain, sparse_attention
+
+__version__ = "0.1.0"
+__all__ = ["block_sparse_attention", "explain", "sparse_attention"]
+
+
+def __getattr__(name: str) -> Any:
+    # The ops load on first use, so that the command line can start without importing torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module("triton_qsa.ops.attention"), name)
+    return globals()[name]

@@ -1,0 +1,18 @@
+"""The ways to compute attention. Each module here is a `Backend`."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from triton_qsa.problem import Case, Problem
+
+
+class Backend(Protocol):
+    def decline(self, case: Case) -> str | None:
+        """Why it can't compute such calls exactly, or None if it can."""
+
+    def configure(self, case: Case) -> object:
+        """The configuration that it runs them with."""
+
+    def run(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        """The output and the LSE, which may be unwritten if it isn't needed. Nothing in the problem is empty."""

@@ -1,0 +1,109 @@
+"""QSA embedded in CANN's sparse attention op, which is built for MLA.
+
+With C = [K, V] and Q' = [Q, 0], Q' C^T = Q K^T and the op returns [P K, P V], of which the second half is the
+answer. Each KV head is a batch entry, the RoPE inputs are zero, and the group is padded to a power of two.
+"""
+
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from triton_qsa import machine
+from triton_qsa.problem import Case, Problem
+
+HALF = 256  # The op takes a head dimension of 512 only.
+ROPE = 64
+MAX_GROUP = 128
+WIDTH_STEP = 64
+
+
+@dataclass(frozen=True)
+class CannConfig:
+    chunk_slots: int = 2**21  # Rows x width in one call of the op.
+    max_packed_slots: int = 262_144  # The longest cache that the embedding has been validated with.
+
+
+def decline(case: Case) -> str | None:
+    if problem := machine.import_problem("torch_npu"):
+        return problem
+    if not hasattr(import_module("torch_npu"), "npu_sparse_flash_attention"):
+        return "this torch_npu has no npu_sparse_flash_attention; torch-npu 2.10 does"
+    if case.capturing:
+        return "a graph is being captured, and packing the cache needs a sync with the host"
+    if case.dim > HALF:
+        return f"the head dimension is {case.dim}, and the op has room for {HALF}"
+    if case.group > MAX_GROUP:
+        return f"there are {case.group} query heads to a KV head, and the op takes {MAX_GROUP}"
+    if case.width > CannConfig.max_packed_slots:
+        return f"a row may refer to {case.width} slots, and at most {CannConfig.max_packed_slots} are packed"
+    return None
+
+
+def configure(case: Case) -> CannConfig:
+    return CannConfig()
+
+
+def run(problem: Problem) -> tuple[Tensor, Tensor]:
+    out, lse = problem.new_result()
+    for rows in problem.row_chunks(CannConfig.chunk_slots):
+        slots = problem.slots(rows)
+        _attend(problem, problem.q[rows], slots, out[rows], lse[rows])
+        problem.settle_edge_rows(out[rows], lse[rows], slots)
+    return out, lse
+
+
+def _attend(problem: Problem, q: Tensor, slots: Tensor, out: Tensor, lse: Tensor) -> None:
+    """Packs the slots that these rows refer to and calls the op, on half the rows at a time if they are too many."""
+    valid = (slots >= 0) & (slots < problem.pool_slots)
+    # Padding stands for a slot that is packed anyway, so that it never adds one.
+    spare = torch.where(valid, slots, 0).amax()
+    referenced, indices = torch.where(valid, slots, spare).unique(return_inverse=True)
+    if len(referenced) > CannConfig.max_packed_slots:
+        for halves in zip(q.chunk(2), slots.chunk(2), out.chunk(2), lse.chunk(2), strict=True):
+            _attend(problem, *halves)
+        return
+
+    rows, q_heads, dim = q.shape
+    kv_heads = problem.k_cache.shape[2]
+    group = q_heads // kv_heads
+    indices = _valid_first(indices, valid)
+
+    # The op reads no more indices than the cache is long, which would drop repeats over a short cache.
+    cache = q.new_zeros(kv_heads, max(len(referenced), indices.shape[1]), 1, 2 * HALF)
+    for start, half in zip((0, HALF), problem.gather(referenced), strict=True):
+        cache[:, : len(referenced), 0, start : start + dim] = half.transpose(0, 1)
+    query = q.new_zeros(kv_heads, rows, 1 << (group - 1).bit_length(), 2 * HALF)
+    query[:, :, :group, :dim] = q.unflatten(1, (kv_heads, group)).transpose(0, 1)
+
+    both, peak, total = import_module("torch_npu").npu_sparse_flash_attention(
+        query,
+        cache,
+        cache,
+        indices[None, :, None].repeat(kv_heads, 1, 1, 1),
+        problem.scale,
+        actual_seq_lengths_query=indices.new_full((kv_heads,), rows),
+        actual_seq_lengths_kv=indices.new_full((kv_heads,), cache.shape[1]),
+        query_rope=q.new_zeros(*query.shape[:3], ROPE),
+        key_rope=q.new_zeros(*cache.shape[:3], ROPE),
+        sparse_block_size=1,
+        sparse_mode=0,
+        attention_mode=2,
+        return_softmax_lse=problem.needs_lse,
+    )
+    out.unflatten(1, (kv_heads, group)).copy_(both[:, :, :group, HALF : HALF + dim].transpose(0, 1))
+    if problem.needs_lse:
+        lse.unflatten(1, (kv_heads, group)).copy_((peak + total.log())[:, 0, :, :group].transpose(0, 1))
+
+
+def _valid_first(indices: Tensor, valid: Tensor) -> Tensor:
+    """Moves the valid indices to the front, in order, since the op stops at the first negative one.
+
+    A row with none is undefined in the op, so it gets index 0; its result is overwritten.
+    """
+    width = indices.shape[1] + -indices.shape[1] % WIDTH_STEP
+    moved = pad(indices.new_zeros(len(indices), 1, dtype=torch.int32), (0, width), value=-1)
+    place = torch.where(valid, valid.cumsum(1) - 1, width)
+    return moved.scatter_(1, place, indices.int())[:, :width]

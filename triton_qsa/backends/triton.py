@@ -1,0 +1,55 @@
+"""Our Triton kernels: the plan, the tile path and the row path."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+
+from triton_qsa import machine
+from triton_qsa.kernels.config import DIMS, MAX_INDEX, TileConfig, default_config
+from triton_qsa.problem import Case, Problem
+
+_recording: ContextVar[list[Tensor] | None] = ContextVar("recording", default=None)
+
+
+def decline(case: Case) -> str | None:
+    if case.dim not in DIMS:
+        return f"the head dimension is {case.dim}, and the kernels take {DIMS}"
+    if max(case.pool_slots, case.width) >= MAX_INDEX:
+        return f"the pool has {case.pool_slots} slots and the width is {case.width}; both must be under {MAX_INDEX}"
+    if case.device.type == "npu" and not case.dense_dim:
+        return "the caches' last dimension is strided, which an NPU would read one element at a time"
+    if case.device.type not in ("npu", "cuda") and not case.interpreting:
+        return f"the tensors are on {case.device}; set TRITON_INTERPRET=1 before Python starts to use the interpreter"
+    return machine.import_problem("triton")
+
+
+def configure(case: Case) -> TileConfig:
+    return default_config(case.group)
+
+
+def run(problem: Problem) -> tuple[Tensor, Tensor]:
+    out, lse, tiled = _launchers().attend(problem, default_config(problem.q.shape[1] // problem.k_cache.shape[2]))
+    if (calls := _recording.get()) is not None:
+        calls.append(tiled)
+    return out, lse
+
+
+@contextmanager
+def record_paths() -> Iterator[list[Tensor]]:
+    """Collects for each call an int32 [rows, kv_heads] tensor: 1 where the tile path served, 0 for the row path."""
+    calls: list[Tensor] = []
+    token = _recording.set(calls)
+    try:
+        yield calls
+    finally:
+        _recording.reset(token)
+
+
+@cache
+def _launchers() -> Any:
+    return import_module("triton_qsa.kernels.launch")

@@ -1,0 +1,1 @@
+"""Workloads for checking and timing the ops."""

@@ -1,0 +1,108 @@
+"""Everything that differs between Ascend, a GPU and Triton's interpreter.
+
+sort(x)         Sorts a vector of floats, ascending.
+row_max(x)      The maximum of each row. What it does with NaN is up to the target.
+vector_core()   Which of a program's VECTOR_CORES runs this code. A loop that starts there and steps by
+                VECTOR_CORES is shared between them.
+rendezvous()    Waits until all of the program's cores have finished their reads and writes.
+*_OPTIONS       Compiler options for each kind of kernel.
+"""
+
+from contextlib import AbstractContextManager
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from triton_qsa.machine import interpreting
+
+ASCEND = not interpreting() and triton.runtime.driver.active.get_current_target().backend == "npu"
+
+# triton-ascend 3.2.0 keeps its extensions in `tl`, and can't address the second vector core.
+_HAS_EXTENSION = ASCEND and find_spec("triton.language.extra.cann") is not None
+VECTOR_CORES = tl.constexpr(2 if _HAS_EXTENSION else 1)
+
+if _HAS_EXTENSION:
+    import triton.language.extra.cann.extension as ascend
+
+    @triton.jit
+    def vector_core() -> tl.tensor:
+        return ascend.sub_vec_id().to(tl.int32)
+
+else:
+    ascend = tl
+
+    @triton.jit
+    def vector_core() -> tl.tensor:
+        return 0
+
+
+if ASCEND:
+    PLAN_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = 2, 1
+    PLAN_OPTIONS: dict[str, Any] = {"multibuffer": False}
+    ROW_OPTIONS: dict[str, Any] = {"multibuffer": False}
+    # The tile kernel orders its cores itself, and shares its loops between the vector cores where it can.
+    TILE_OPTIONS: dict[str, Any] = {
+        "disable_auto_inject_block_sync": True,
+        "enable_auto_bind_sub_block": not _HAS_EXTENSION,
+    }
+
+    @triton.jit
+    def sort(x: tl.tensor) -> tl.tensor:
+        return ascend.sort(x)
+
+    @triton.jit
+    def row_max(x: tl.tensor) -> tl.tensor:
+        return tl.max(x, 1, propagate_nan=True)  # Ignoring NaN would cost a compare and a select pass.
+
+    @triton.jit
+    def rendezvous() -> None:
+        # The cube answers only once it has heard from both vector cores, which orders those two as well.
+        ascend.sync_block_set("vector", "cube", 0)
+        ascend.sync_block_wait("vector", "cube", 0)
+        ascend.sync_block_set("cube", "vector", 1)
+        ascend.sync_block_wait("cube", "vector", 1)
+
+else:
+    PLAN_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = (1, 1) if interpreting() else (4, 8)
+    PLAN_OPTIONS = {"num_warps": 8}
+    ROW_OPTIONS = {"num_warps": 4, "num_stages": 2}
+    TILE_OPTIONS = {"num_warps": 8, "num_stages": 1}
+
+    @triton.jit
+    def sort(x: tl.tensor) -> tl.tensor:
+        return tl.sort(x)
+
+    @triton.jit
+    def row_max(x: tl.tensor) -> tl.tensor:
+        return tl.max(x, 1)
+
+    @triton.jit
+    def rendezvous() -> None:
+        tl.debug_barrier()
+
+
+if interpreting():
+    from triton_qsa.kernels import interpreter
+
+    interpreter.correct_bfloat16()
+    sort = interpreter.sort
+
+
+@cache
+def cores(device: torch.device) -> int:
+    """Cube cores or SMs. The interpreter gets two, so that its programs both share and loop."""
+    if interpreting():
+        return 2
+    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    return int(properties["num_aicore" if ASCEND else "multiprocessor_count"])
+
+
+def launching_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors are."""
+    if interpreting():
+        return interpreter.launching()
+    return torch.get_device_module(device).device(device)

@@ -1,0 +1,88 @@
+"""QSA attention over a KV pool. docs/api.md has the whole contract."""
+
+from torch import Tensor
+
+from triton_qsa import dispatch
+from triton_qsa.ops import checks, library
+
+
+def sparse_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    token_slots: Tensor,
+    softmax_scale: float | None = None,
+    *,
+    backend: str = "auto",
+    return_lse: bool = False,
+    validate: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of each row of `q` over its own slots of the caches.
+
+    Args:
+        q: [rows, q_heads, dim], BF16 or FP16.
+        k_cache, v_cache: [slots, kv_heads, dim] or [pages, page_size, kv_heads, dim], with any strides.
+        token_slots: [rows, width], int32 or int64, in any order. A negative slot is padding.
+        softmax_scale: `dim ** -0.5` if None.
+        backend: "auto", or "triton", "cann" or "torch" to run that one or raise.
+        return_lse: Also return the log of the softmax's sum, fp32 [rows, q_heads].
+        validate: Raise for a slot past the cache, at the cost of a sync. Otherwise its row is NaN.
+
+    Returns:
+        [rows, q_heads, dim] in `q`'s dtype. A row with no slot is zero, and its LSE is -inf.
+    """
+    checks.check_query_and_caches(q, k_cache, v_cache, checks.FLAT_OR_PAGED)
+    checks.check_row_indices("token_slots", token_slots, {2: "[rows, width]"}, q)
+    checks.check_scale(softmax_scale)
+    out, lse = library.sparse_attention(q, k_cache, v_cache, token_slots, softmax_scale, backend, return_lse, validate)
+    return (out, lse) if return_lse else out
+
+
+def block_sparse_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_indices: Tensor,
+    page_table: Tensor,
+    request_ids: Tensor,
+    positions: Tensor,
+    softmax_scale: float | None = None,
+    *,
+    block_size: int = 4,
+    backend: str = "auto",
+    return_lse: bool = False,
+    validate: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention of each row of `q` over its selected blocks and its causal tail.
+
+    Args:
+        k_cache, v_cache: [pages, page_size, kv_heads, dim].
+        block_indices: [rows, top_k] logical blocks, in any order. One that is negative, or not complete at the
+            row's position, is ignored.
+        page_table: [requests, pages]. A negative page is padding.
+        request_ids: [rows], each row's line of the page table. A negative one makes the row zero.
+        positions: [rows], each row's position in its request, from 0.
+        block_size: Tokens in a block.
+
+    The other arguments and the result are those of `sparse_attention`.
+    """
+    checks.check_query_and_caches(q, k_cache, v_cache, checks.PAGED)
+    checks.check_blocks(q, block_indices, page_table, request_ids, positions, block_size)
+    checks.check_scale(softmax_scale)
+    selection = block_indices, page_table, request_ids, positions, block_size
+    out, lse = library.block_sparse_attention(
+        q, k_cache, v_cache, *selection, softmax_scale, backend, return_lse, validate
+    )
+    return (out, lse) if return_lse else out
+
+
+def explain(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, token_slots: Tensor, *, backend: str = "auto"
+) -> dispatch.Decision:
+    """Which backend `sparse_attention` would use for these arguments, with what configuration, and why.
+
+    Only shapes, strides and the device are read. The block op decides as this does for its expanded selection.
+    """
+    checks.check_query_and_caches(q, k_cache, v_cache, checks.FLAT_OR_PAGED)
+    checks.check_row_indices("token_slots", token_slots, {2: "[rows, width]"}, q)
+    return dispatch.decide(q, k_cache, v_cache, token_slots.shape[1], backend)

@@ -1,0 +1,68 @@
+"""Argument checks. Each error names the argument, what it was and what is needed."""
+
+import math
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16)
+INTEGERS = (torch.int32, torch.int64)
+PAGED = {4: "[pages, page_size, kv_heads, dim]"}
+FLAT_OR_PAGED = {3: "[slots, kv_heads, dim]", **PAGED}
+
+
+def _check_tensor(name: str, x: Tensor, layouts: dict[int, str], dtypes: tuple[torch.dtype, ...], q: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, but is a {type(x).__name__}")
+    if x.ndim not in layouts:
+        raise ValueError(f"{name} must be {' or '.join(layouts.values())}, but has shape {list(x.shape)}")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(str(dtype) for dtype in dtypes)}, but is {x.dtype}")
+    if x.device != q.device:
+        raise ValueError(f"{name} must be on q's device, {q.device}, but is on {x.device}")
+
+
+def check_query_and_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, layouts: dict[int, str]) -> None:
+    _check_tensor("q", q, {3: "[rows, q_heads, dim]"}, FLOATS, q)
+    _check_tensor("k_cache", k_cache, layouts, (q.dtype,), q)
+    _check_tensor("v_cache", v_cache, layouts, (q.dtype,), q)
+    shape = k_cache.shape
+    _, q_heads, dim = q.shape
+    if v_cache.shape != shape:
+        raise ValueError(f"v_cache must have k_cache's shape, {list(shape)}, but has {list(v_cache.shape)}")
+    if dim == 0 or shape[-1] != dim:
+        raise ValueError(f"q and k_cache must have one positive head dimension, but have {dim} and {shape[-1]}")
+    if q_heads == 0 or shape[-2] == 0 or q_heads % shape[-2]:
+        raise ValueError(f"q's heads must be a positive multiple of k_cache's {shape[-2]} heads, but are {q_heads}")
+    if shape[1] == 0:
+        raise ValueError(f"k_cache must have a positive page size, but has shape {list(shape)}")
+
+
+def check_row_indices(name: str, x: Tensor, layouts: dict[int, str], q: Tensor) -> None:
+    _check_tensor(name, x, layouts, INTEGERS, q)
+    if x.shape[0] != q.shape[0]:
+        raise ValueError(f"{name} must have q's {q.shape[0]} rows, but has {x.shape[0]}")
+
+
+def check_block_size(block_size: int) -> None:
+    if not isinstance(block_size, int):
+        raise TypeError(f"block_size must be an int, but is a {type(block_size).__name__}")
+    if block_size < 1:
+        raise ValueError(f"block_size must be positive, but is {block_size}")
+
+
+def check_blocks(
+    q: Tensor, block_indices: Tensor, page_table: Tensor, request_ids: Tensor, positions: Tensor, block_size: int
+) -> None:
+    check_row_indices("block_indices", block_indices, {2: "[rows, top_k]"}, q)
+    _check_tensor("page_table", page_table, {2: "[requests, pages]"}, INTEGERS, q)
+    check_row_indices("request_ids", request_ids, {1: "[rows]"}, q)
+    check_row_indices("positions", positions, {1: "[rows]"}, q)
+    check_block_size(block_size)
+
+
+def check_scale(softmax_scale: float | None) -> None:
+    if not (softmax_scale is None or isinstance(softmax_scale, (int, float))):
+        raise TypeError(f"softmax_scale must be a float or None, but is a {type(softmax_scale).__name__}")
+    if softmax_scale is not None and not -math.inf < softmax_scale < math.inf:
+        raise ValueError(f"softmax_scale must be finite, but is {softmax_scale}")

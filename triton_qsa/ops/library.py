@@ -1,0 +1,108 @@
+"""The custom ops behind the public functions. They take arguments that have been checked."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from triton_qsa import dispatch
+from triton_qsa.problem import Blocks, Problem, TokenSlots
+
+_SLOTS_AT_A_TIME = 2**22
+_NO_PAGE = 2**31 - 1  # Past every pool.
+
+
+def _validate(problem: Problem) -> None:
+    for rows in problem.row_chunks(_SLOTS_AT_A_TIME):
+        slots = problem.slots(rows)
+        for row, column in (slots >= problem.pool_slots).nonzero()[:1].tolist():
+            if isinstance(problem.selection, Blocks):
+                cause = f"needs a page that is outside page_table or past the cache's {len(problem.k_cache)} pages"
+            else:
+                cause = f"of token_slots has slot {int(slots[row, column])}, past the cache's {problem.pool_slots} slots"
+            raise ValueError(f"row {rows.start + row} {cause}")
+
+
+def _attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    selection: TokenSlots | Blocks,
+    softmax_scale: float | None,
+    backend: str,
+    return_lse: bool,
+    validate: bool,
+) -> tuple[Tensor, Tensor]:
+    decision = dispatch.decide(q, k_cache, v_cache, selection.width, backend)
+    if k_cache.ndim == 3:
+        k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
+    scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
+    problem = Problem(q, k_cache, v_cache, selection, scale, return_lse)
+    if validate:
+        _validate(problem)
+
+    if q.shape[0] and selection.width and k_cache.shape[0]:
+        out, lse = dispatch.BACKENDS[decision.backend].run(problem)
+    else:  # Nothing can be read, so every row is an edge row.
+        out, lse = problem.new_result()
+        for rows in problem.row_chunks(_SLOTS_AT_A_TIME):
+            problem.settle_edge_rows(out[rows], lse[rows], problem.slots(rows))
+    return out, lse if return_lse else lse.new_empty(0)
+
+
+def _sparse_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, token_slots: Tensor, *options: Any
+) -> tuple[Tensor, Tensor]:
+    return _attend(q, k_cache, v_cache, TokenSlots(token_slots), *options)
+
+
+def _block_sparse_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_indices: Tensor,
+    page_table: Tensor,
+    request_ids: Tensor,
+    positions: Tensor,
+    block_size: int,
+    *options: Any,
+) -> tuple[Tensor, Tensor]:
+    # Backends clamp their indices into these two, so each needs an element.
+    if block_indices.shape[1] == 0:
+        block_indices = block_indices.new_full((q.shape[0], 1), -1)
+    if page_table.numel() == 0:
+        page_table = page_table.new_full((1, 1), _NO_PAGE)
+    return _attend(q, k_cache, v_cache, Blocks(block_indices, page_table, request_ids, positions, block_size), *options)
+
+
+def _fake(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, return_lse, _validate = arguments
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2] if return_lse else (0,), dtype=torch.float32)
+
+
+def _no_backward(*_: Any) -> NoReturn:
+    raise RuntimeError("triton_qsa's attention is for inference and has no gradient; run it under torch.no_grad()")
+
+
+# `torch.library.custom_op` would spend the whole budget for a call's Python on its own wrappers.
+_library = torch.library.Library("triton_qsa", "DEF")
+
+
+def _define(name: str, selection: str, kernel: Any) -> Any:
+    _library.define(
+        f"{name}(Tensor q, Tensor k_cache, Tensor v_cache, {selection}, "
+        "float? softmax_scale, str backend, bool return_lse, bool validate) -> (Tensor, Tensor)",
+        tags=[torch.Tag.pt2_compliant_tag],
+    )
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"triton_qsa::{name}", _fake, lib=_library)
+    torch.library.register_autograd(f"triton_qsa::{name}", _no_backward, lib=_library)
+    return getattr(torch.ops.triton_qsa, name).default
+
+
+sparse_attention = _define("sparse_attention", "Tensor token_slots", _sparse_attention)
+block_sparse_attention = _define(
+    "block_sparse_attention",
+    "Tensor block_indices, Tensor page_table, Tensor request_ids, Tensor positions, int block_size",
+    _block_sparse_attention,
+)

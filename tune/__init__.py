@@ -1,0 +1,1 @@
+"""Tools that need no device. They are not part of the installed package."""

@@ -1,0 +1,45 @@
+"""Reads on-chip memory and faults from what Huawei's compiler printed for a kernel."""
+
+import re
+from math import prod
+
+SPACES = {"ub": "UB", "cbuf": "L1", "cc": "L0C"}
+LONGEST_SCALAR_LOOP = 64  # Elements. Index vectors of up to this length may be walked one by one.
+
+_MEMREF = r"memref<(?P<shape>(?:[\d?]+x)*)(?P<type>[a-z]+(?P<bits>\d+))\b.*?address_space<(?P<space>\w+)>>"
+
+
+def _elements(memref: re.Match[str]) -> int:
+    return prod(int(size) for size in memref["shape"].replace("?", "0").split("x")[:-1])
+
+
+def on_chip_bytes(log: str) -> dict[str, int]:
+    """The end of the highest buffer in each memory."""
+    used = dict.fromkeys(SPACES.values(), 0)
+    for buffer in re.finditer(r"pointer_cast\((?P<addresses>[^)]*)\).*? : " + _MEMREF, log):
+        if buffer["space"] in SPACES:
+            start = max(int(address) for address in re.findall(r"%c(\d+)_i64", buffer["addresses"]) or [0])
+            space = SPACES[buffer["space"]]
+            used[space] = max(used[space], start + _elements(buffer) * int(buffer["bits"]) // 8)
+    return used
+
+
+def faults(log: str) -> list[str]:
+    """What makes a lowering unfit to ship, though the compiler may have reported success."""
+    found = [f"hidden retry: {note}" for note in re.findall(r"\w+ overflow detected", log)[:1]]
+    found += re.findall(r"(?:ub|cbuf|cc) overflow, requires \d+ bits while \d+ bits available", log)[:1]
+    if "IR Dump Before" not in log:
+        return found or [(re.findall(r"error: .*(?:\n.*){0,12}", log) or [f"no scheduled IR: {log[:500]}"])[0]]
+
+    for access in re.finditer(r"memref\.(?:load|store) .*? : " + _MEMREF, log):
+        floats_in_memory = access["space"] == "gm" and "f" in access["type"]
+        if floats_in_memory or _elements(access) > LONGEST_SCALAR_LOOP:
+            found.append(f"element-wise loop over {access['shape']}{access['type']} in {access['space']}")
+    for copy in re.finditer(r"hivm\.hir\.(?:load|store) ins\(.*? : " + _MEMREF + r"(?P<rest>.*)", log):
+        if "f" in copy["type"] and _elements(copy) == 1 and "inserted-store" not in copy["rest"]:
+            found.append(f"element-wise copy of {copy['type']}")
+
+    for name, body in re.findall(r"func\.func @(\w+_mix_ai[cv])\((.*?)\n  }", log, re.DOTALL):
+        if not ("sync_block_set" in body and "sync_block_wait" in body):
+            found.append(f"{name} has lost its flags to the other core")
+    return list(dict.fromkeys(found))
