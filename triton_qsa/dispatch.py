@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from math import prod
 from types import MappingProxyType
 
 from torch import Tensor
@@ -31,25 +32,23 @@ class Decision:
         return f"{self.backend}, with {self.config} ({self.source}){lost}"
 
 
-def describe(q: Tensor, k_cache: Tensor, v_cache: Tensor, width: int) -> Case:
+def decide(q: Tensor, k_cache: Tensor, v_cache: Tensor, width: int, backend: str) -> Decision:
     device = q.device
     *pool, kv_heads, dim = k_cache.shape
-    slots = pool[0] if len(pool) == 1 else pool[0] * pool[1]
     dense_dim = k_cache.stride(-1) == v_cache.stride(-1) == 1
-    capturing = machine.capturing(device)
-    return Case(device, q.shape[1], kv_heads, dim, width, slots, dense_dim, capturing, machine.interpreting())
+    state = machine.capturing(device), machine.interpreting()
+    return decide_case(Case(device, q.shape[1], kv_heads, dim, width, prod(pool), dense_dim, *state), backend)
 
 
-def decide(q: Tensor, k_cache: Tensor, v_cache: Tensor, width: int, backend: str) -> Decision:
-    """Raises if a backend is named, in the call or the environment, and can't serve the call."""
-    case = describe(q, k_cache, v_cache, width)
+def decide_case(case: Case, backend: str) -> Decision:
+    """Raises if a backend is named, in the call or the environment, and can't serve the case."""
     if backend == "auto":
-        return decide_case(case, os.environ.get(VARIABLE, "").strip().lower() or "auto", VARIABLE)
-    return decide_case(case, backend, "backend")
+        return _decide(case, os.environ.get(VARIABLE, "").strip().lower() or "auto", VARIABLE)
+    return _decide(case, backend, "backend")
 
 
 @lru_cache(maxsize=4096)
-def decide_case(case: Case, wanted: str, setting: str) -> Decision:
+def _decide(case: Case, wanted: str, setting: str) -> Decision:
     if wanted == "auto":
         reasons = {name: _unsuitable(name, case) or backend.decline(case) for name, backend in BACKENDS.items()}
         winner = next(name for name, reason in reasons.items() if reason is None)

@@ -1,6 +1,7 @@
 """What this machine has: devices, libraries and their versions."""
 
 import os
+from contextlib import suppress
 from importlib import import_module, metadata
 
 import torch
@@ -43,7 +44,8 @@ def versions(device: torch.device) -> dict[str, str]:
     """The versions that decide what code runs on a device, for those that are installed."""
     found = {"triton-qsa": __version__}
     for name in ("torch", "torch-npu", "triton", "triton-ascend"):
-        found.update({name: package.version for package in metadata.distributions(name=name)})
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
     if device.type == "npu":
         found["CANN"] = import_module("torch_npu.npu.utils").get_cann_version()
     return found

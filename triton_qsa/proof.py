@@ -22,7 +22,9 @@ def _stack(device: torch.device) -> str:
 
 
 def path(device: torch.device) -> Path:
-    return user_cache_path("triton_qsa") / "checked" / f"{hashlib.sha256(_stack(device).encode()).hexdigest()[:16]}.json"
+    return (
+        user_cache_path("triton_qsa") / "checked" / f"{hashlib.sha256(_stack(device).encode()).hexdigest()[:16]}.json"
+    )
 
 
 def exists(device: torch.device) -> bool:

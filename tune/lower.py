@@ -30,9 +30,9 @@ def _problems(
     rows = 64
     q, cache = torch.empty(rows, 2 * group, dim, dtype=dtype), torch.empty(4, 64, 2, dim, dtype=dtype)
     shapes = (rows, top_k), (2, 4), (rows,), (rows,)
-    blocks = [torch.empty(shape, dtype=index_type) for shape, index_type in zip(shapes, index_types, strict=True)]
+    indices, table, requests, positions = (torch.empty(s, dtype=t) for s, t in zip(shapes, index_types, strict=True))
     slots = torch.empty(rows, 4 * top_k + 3, dtype=index_types[0])
-    for selection in (Blocks(*blocks, 4), TokenSlots(slots)):  # type: ignore[call-arg]
+    for selection in (Blocks(indices, table, requests, positions, 4), TokenSlots(slots)):
         yield Problem(q, cache, cache, selection, dim**-0.5, False)
 
 

@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from tune.schedule.rates import SOCS
+
 GPU = "sm_90"
-CORES = {"Ascend910_9362": 20, "Ascend910_9382": 24, "Ascend910B4": 20, GPU: 132}
+CORES = {GPU: 132} | {name: soc.cube_cores for name, soc in SOCS.items()}
 
 _PLACEHOLDER_TOOL = """#!/bin/sh
 while [ $# -gt 0 ]; do
@@ -96,7 +98,7 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
 
         triton.runtime.driver.set_active(_Driver(soc))
         if soc != GPU:
-            answers = {"__init__": lambda _: None, "get_arch": lambda _: soc, "get_aicore_num": lambda _: CORES[soc]}
+            answers: dict[str, Any] = {"__init__": lambda _: None, "get_arch": lambda _: soc, "get_aicore_num": lambda _: CORES[soc]}
             stack.enter_context(patch.multiple("triton.backends.ascend.driver.NPUUtils", **answers))
         stack.enter_context(patch("triton_qsa.kernels.target.launching_on", lambda _: nullcontext()))
 

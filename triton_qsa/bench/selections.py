@@ -4,8 +4,11 @@ A block's importance follows Zipf's law, and each row keeps the best blocks by i
 law's exponent is fitted, for each stretch of rows, to the least sharing that has been published for real weights.
 """
 
+import re
 from functools import cache
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,3 +53,26 @@ def select(positions: Tensor, top_k: int, generator: torch.Generator, *, shared:
         best = scores.masked_fill_(torch.arange(blocks) >= complete, -torch.inf).topk(top_k)
         selections.append(best.indices.masked_fill_(best.values == -torch.inf, -1))
     return torch.cat(selections).int()
+
+
+def read_windows(path: Path) -> dict[str, tuple[Tensor, Tensor]]:
+    """The windows of one request's selections in an .npz file, as name: (block indices, positions).
+
+    A window is an integer array `..ctx<N>.._blocks` of [rows, top_k], with its [rows] positions in `ctx<N>_positions`.
+    """
+    windows = {}
+    with np.load(path) as arrays:
+        for name in (name for name in arrays.files if name.endswith("_blocks")):
+            partner = "{}_positions".format(*re.findall(r"ctx\d+", name), "ctx<N>")
+            if partner not in arrays:
+                raise ValueError(f"{path}: {name} needs its positions in an array {partner}")
+            blocks, positions = arrays[name], arrays[partner]
+            integers = blocks.dtype.kind in "iu" and positions.dtype.kind in "iu"
+            if not (integers and blocks.ndim == 2 and blocks.size and positions.shape == blocks.shape[:1]):
+                found = f"{blocks.dtype} {list(blocks.shape)} and {positions.dtype} {list(positions.shape)}"
+                raise ValueError(f"{path}: {name} and {partner} must be integer [rows, top_k] and [rows], not {found}")
+            pair = torch.from_numpy(blocks.astype(np.int32)), torch.from_numpy(positions.astype(np.int64))
+            windows[name.removesuffix("_blocks")] = pair
+    if not windows:
+        raise ValueError(f"{path} has no array whose name ends in _blocks")
+    return windows

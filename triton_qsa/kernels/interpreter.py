@@ -3,6 +3,7 @@
 The interpreter holds BF16 as uint16: it multiplies and adds the raw bits, and its cast from fp32 truncates.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -64,8 +65,9 @@ def launching() -> Iterator[None]:
     with (
         patch.object(InterpretedFunction, "__call__", call),
         patch.object(interpreter_builder, "options", options),
-        np.errstate(all="ignore"),
+        warnings.catch_warnings(),
     ):
+        warnings.simplefilter("ignore")
         yield
 
 

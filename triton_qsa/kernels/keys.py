@@ -100,12 +100,18 @@ def slot_keys_kernel(
     BLOCKS: tl.constexpr,
 ) -> None:
     """Keys from plain slots, for `width // 4 <= BLOCKS`. The `width % 4` last columns are the row's tail."""
-    column = tl.arange(0, BLOCKS * 4)
+    PIECE: tl.constexpr = 512  # Blocks found at a time, as the widest rows' slots don't fit in UB.
+    block = tl.arange(0, BLOCKS)
+    column = tl.arange(0, PIECE * 4)
     extra = tl.arange(0, 64)
     whole = width // 4 * 4
     limit = tl.minimum(pool_slots, MAX_TOKENS)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         slots = token_slots + tl.cast(row, tl.int64) * row_stride
-        tokens, faults = _find_blocks(narrow(tl.load(slots + column, column < whole, -1)), limit)
-        tail, tail_faults = _find_blocks(narrow(tl.load(slots + whole + extra, extra < width - whole, -1)), limit)
-        _store_keys(keys, counts, row, tokens, tl.max(tail), faults + tail_faults)
+        tail, faults = _find_blocks(narrow(tl.load(slots + whole + extra, extra < width - whole, -1)), limit)
+        tokens = tl.full([BLOCKS], -1, tl.int32)
+        for start in range(0, whole, PIECE * 4):
+            found, misfits = _find_blocks(narrow(tl.load(slots + start + column, column < whole - start, -1)), limit)
+            tokens = tl.where((block & -PIECE) == start // 4, take(found, block & (PIECE - 1)), tokens)
+            faults += misfits
+        _store_keys(keys, counts, row, tokens, tl.max(tail), faults)

@@ -3,7 +3,16 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.steps import HUGE_INDEX, LOWEST, below, narrow, slot_offsets, softmax_step, store_result, strided
+from triton_qsa.kernels.steps import (
+    HUGE_INDEX,
+    LOWEST,
+    below,
+    narrow,
+    slot_offsets,
+    softmax_step,
+    store_result,
+    strided,
+)
 
 HEADS = tl.constexpr(16)  # The smallest product that a cube or a tensor core does.
 TOKENS = tl.constexpr(32)
@@ -61,9 +70,10 @@ def row_kernel(
             columns = width
             if page_table is not None:
                 request = tl.load(request_ids + row).to(tl.int64)
-                length = (tl.minimum(tl.maximum(tl.load(positions + row), -1), HUGE_INDEX - 1) + 1).to(tl.int32)
+                position = tl.load(positions + row)
+                length = tl.minimum(tl.maximum(position, -1), HUGE_INDEX).to(tl.int32) + 1
                 table = page_table + tl.minimum(tl.maximum(request, 0), requests - 1) * table_stride
-                pages = tl.where(request < requests, table_width, 0)
+                pages = tl.where((request < requests) & (position < HUGE_INDEX), table_width, 0)
                 columns = tl.where(request < 0, 0, (width + 1) * block_size)
 
             first = row * q_row_stride + (kv_head * group + first_head) * q_head_stride

@@ -24,6 +24,12 @@ def narrow(index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def shift_right(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """`x >> bits`. The 3.2 line marks a vector shift as rounding, so the bits that fall off are cleared first."""
+    return (x & -(1 << bits)) >> bits
+
+
+@triton.jit
 def take(values: tl.tensor, index: tl.tensor) -> tl.tensor:
     """`values[index]` for a vector of int32, on chip. Ascend gathers floats only."""
     return tl.gather(values.to(tl.float32, bitcast=True), index, 0).to(tl.int32, bitcast=True)

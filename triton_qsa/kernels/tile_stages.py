@@ -8,7 +8,7 @@ entries from the segment's start on, so it may exceed what the segment holds.
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.steps import LOWEST, below, slot_offsets, softmax_step, store_result, strided, take
+from triton_qsa.kernels.steps import LOWEST, below, shift_right, slot_offsets, softmax_step, store_result, strided, take
 from triton_qsa.kernels.target import VECTOR_CORES, vector_core
 
 STEP = tl.constexpr(128)  # Tokens per product on the cube.
@@ -86,8 +86,8 @@ def expand_masks(
     query_bit = 1 << tl.arange(0, LANES)
     for step in range(vector_core(), _steps(blocks, SEGMENT), VECTOR_CORES):
         start = step * (STEP // 4)
-        last = take(tl.load(entries + start + block), token >> 2) & 3
-        queries = take(tl.load(members + start + block), token >> 2)
+        last = take(tl.load(entries + start + block), shift_right(token, 2)) & 3
+        queries = take(tl.load(members + start + block), shift_right(token, 2))
         queries = tl.where(below(token & 3, last + 1) & below(token, (blocks - start) * 4), queries, 0)
         masks = tl.where((queries[None, :] & query_bit[:, None]) == 0, MASKED, 0.0)
         tl.store(bias + step * STEP + _grid(LANES, STEP, SEGMENT), masks.to(tl.bfloat16))

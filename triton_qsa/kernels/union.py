@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_qsa.kernels.keys import FIRST_KEY, KEY_PADDING, NO_KEY, sort_keys
-from triton_qsa.kernels.steps import HUGE_INDEX, below, narrow, take
+from triton_qsa.kernels.steps import HUGE_INDEX, below, narrow, shift_right, take
 from triton_qsa.kernels.target import sort
 
 ROUND = tl.constexpr(2048)  # Keys merged at a time. Its temporaries fill most of Ascend's UB.
@@ -16,7 +16,7 @@ def _merge(keys: tl.tensor, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, 
     """From keys tagged with their rows: the distinct tokens in order, a bit for each row that has one, their number."""
     lane = tl.arange(0, ROUND)
     keys = sort_keys(keys)
-    tokens = (keys - FIRST_KEY) >> 5
+    tokens = shift_right(keys - FIRST_KEY, 5)
     members = take(1 << tl.arange(0, 32), keys & 31)
 
     # Equal tokens are neighbours, so doubling steps collect all of a token's rows in its first key.
@@ -41,7 +41,7 @@ def _look_up(
     The request's line of the page table comes on chip in windows, as a load per token would be a scalar loop.
     """
     used = below(tl.arange(0, ROUND), count)
-    logical = tokens >> page_shift
+    logical = shift_right(tokens, page_shift)
     lowest = tl.min(logical)
     highest = tl.max(tl.where(used, logical, 0))
     column = tl.arange(0, TABLE_WINDOW)

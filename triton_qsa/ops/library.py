@@ -19,7 +19,9 @@ def _validate(problem: Problem) -> None:
             if isinstance(problem.selection, Blocks):
                 cause = f"needs a page that is outside page_table or past the cache's {len(problem.k_cache)} pages"
             else:
-                cause = f"of token_slots has slot {int(slots[row, column])}, past the cache's {problem.pool_slots} slots"
+                cause = (
+                    f"of token_slots has slot {int(slots[row, column])}, past the cache's {problem.pool_slots} slots"
+                )
             raise ValueError(f"row {rows.start + row} {cause}")
 
 

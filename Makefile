@@ -1,0 +1,49 @@
+# Each target sets up the environment that it needs, under .venv*.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+
+# An NPU image keeps its own torch and Triton, and an NVIDIA machine uses the Triton that comes with torch.
+# Anywhere else, triton-ascend supplies both the interpreter and Huawei's compiler.
+NPU := $(shell command -v npu-smi)
+GPU := $(shell command -v nvidia-smi)
+EXTRAS := $(if $(NPU)$(GPU),dev,ascend,dev)
+
+.PHONY: check test lint lower lower-3.2 lower-gpu
+
+check: .venv/ready
+	.venv/bin/triton-qsa check
+
+test: .venv/ready
+	.venv/bin/pytest -n 2
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+lower: .venv/ready
+	.venv/bin/python -m tune.lower
+
+lower-3.2: .venv-3.2/ready
+	.venv-3.2/bin/python -m tune.lower
+
+lower-gpu: .venv-gpu/ready
+	.venv-gpu/bin/python -m tune.lower --soc sm_90 --quick
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv $(if $(NPU),--system-site-packages) $(@D)
+	$(if $(NPU),,$(@D)/bin/pip install -q '$(TORCH)')
+	$(@D)/bin/pip install -q -e '.[$(EXTRAS)]'
+	touch $@
+
+.venv-3.2/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q '$(TORCH)'
+	$(@D)/bin/pip uninstall -q -y triton
+	$(@D)/bin/pip install -q -e '.[ascend-3-2]'
+	touch $@
+
+.venv-gpu/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q '$(TORCH)' triton -e .
+	touch $@

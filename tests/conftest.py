@@ -1,0 +1,68 @@
+"""Tests run on the NPU or GPU if there is one. Otherwise the kernels run in Triton's interpreter."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from tests import standin_torch_npu
+from tests.support import DEVICE, Runner
+
+if DEVICE.type == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch, tmp_path):
+    """No decision, setting or record carries over from the machine or from another test."""
+    from triton_qsa import dispatch, proof
+
+    monkeypatch.delenv(dispatch.VARIABLE, raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for cached in (dispatch._decide, dispatch._log_once, proof._stack):
+        cached.cache_clear()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def poisoned_scratch(monkeypatch):
+    """Unwritten memory holds NaN, or an index far outside anything."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        x = new_empty(self, *args, **kwargs)
+        return x.fill_(torch.nan if x.is_floating_point() else 2**31 - 9) if type(x) is torch.Tensor else x
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
+@pytest.fixture(autouse=True)
+def memory(monkeypatch):
+    """In the interpreter, every test also checks each address that the kernels form."""
+    if DEVICE.type != "cpu":
+        return None
+    from tests.standin_memory import WatchedMemory
+
+    return WatchedMemory(monkeypatch)
+
+
+@pytest.fixture
+def cann_calls(monkeypatch):
+    """Puts the stand-in in torch_npu's place, and lists the calls that it gets."""
+    module = standin_torch_npu.make()
+    monkeypatch.setitem(sys.modules, "torch_npu", module)
+    return module.calls
+
+
+@pytest.fixture(params=["triton", "cann", "torch"])
+def run(request):
+    if request.param == "cann" and DEVICE.type != "npu":
+        request.getfixturevalue("cann_calls")
+    return Runner(request.param)
+
+
+@pytest.fixture
+def triton_run():
+    return Runner("triton")

@@ -1,0 +1,73 @@
+"""What the launchers allocate and launch at full size. The tensors have no data, so a sync with the host raises."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.jit import KernelInterface
+
+from tests.support import batch
+from triton_qsa.bench.workloads import SHIPPED_SHAPES
+from triton_qsa.kernels import launch, target
+from triton_qsa.kernels.config import default_config
+from triton_qsa.problem import Blocks, Problem, TokenSlots
+
+
+class DryRun(TorchDispatchMode):
+    """Counts the bytes of every new tensor, and lists the kernels' grids and the torch ops that do work."""
+
+    def __init__(self, monkeypatch, cores):
+        super().__init__()
+        self.bytes, self.grids, self.ops = 0, [], []
+        monkeypatch.undo()
+        monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: lambda *a, **k: self.grids.append(grid))
+        monkeypatch.setattr(target, "launching_on", lambda _: nullcontext())
+        monkeypatch.setattr(target, "cores", lambda _: cores)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if not op.is_view:
+            self.bytes += result.nbytes
+            self.ops += [op] * ("empty" not in str(op))
+        return result
+
+    def attend(self, op, rows, heads, top_k):
+        def meta(*shape, dtype=torch.int32):
+            return torch.empty(shape, dtype=dtype, device="meta")
+
+        q = meta(rows, heads[0], 256, dtype=torch.bfloat16)
+        k, v = meta(500_000, 64, heads[1], 512, dtype=torch.bfloat16).chunk(2, -1)
+        selection = {
+            "blocks": Blocks(meta(rows, top_k), meta(64, 4096), meta(rows), meta(rows), 4),
+            "slots": TokenSlots(meta(rows, 4 * top_k + 3)),
+        }[op]
+        with self:
+            out, _, _ = launch.attend(Problem(q, k, v, selection, 1 / 16, True), default_config(heads[0] // heads[1]))
+        self.bytes -= out.nbytes
+
+
+@pytest.mark.parametrize("heads", [*SHIPPED_SHAPES, (64, 1), (8, 8)], ids=str)
+@pytest.mark.parametrize("op", ["blocks", "slots"])
+@pytest.mark.parametrize("top_k", [512, 2048])
+@pytest.mark.parametrize("cores", [24, 132])
+def test_8192_rows_take_16_launches_and_128_mib_at_most(monkeypatch, heads, op, top_k, cores):
+    dry = DryRun(monkeypatch, cores)
+    dry.attend(op, 8192, heads, top_k)
+    assert 4 <= len(dry.grids) <= 16 - len(dry.ops)
+    assert dry.bytes <= 124 * 2**20  # Ascend's compiler adds a workspace for the row path.
+
+
+@pytest.mark.parametrize("op", ["blocks", "slots"])
+def test_many_rows_need_no_more_programs_or_scratch(monkeypatch, op):
+    dry = DryRun(monkeypatch, 24)
+    dry.attend(op, 32_768, (24, 2), 512)
+    assert max(dry.grids) <= (24 * 8,)
+    assert dry.bytes <= 124 * 2**20
+
+
+def test_chunks_of_rows_give_the_same_bits(triton_run, monkeypatch):
+    b = batch((100, 14), (30, 11), heads=(24, 2))
+    whole = triton_run.both(b, path="tile")
+    monkeypatch.setattr(launch, "PLAN_BYTES", 40_000)  # One tile.
+    assert all(map(torch.equal, triton_run.both(b, path="tile"), whole))

@@ -1,0 +1,67 @@
+"""The ops as torch sees them."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import triton_qsa
+from tests.support import batch
+from triton_qsa.ops import library
+
+
+@pytest.fixture(autouse=True)
+def poisoned_scratch():
+    """Dynamo needs torch's own `new_empty`."""
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_opcheck(backend, return_lse):
+    b = batch((20, 3))
+    options = None, backend, return_lse, False
+    for op, arguments in (library.block_sparse_attention, (*b, 4)), (library.sparse_attention, b.as_slots()):
+        assert set(torch.library.opcheck(op, (*arguments, *options)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_compiles_to_one_graph_for_any_row_count(backend):
+    def layer(b, slots):
+        out, lse = triton_qsa.block_sparse_attention(*b, 0.1, backend=backend, return_lse=True)
+        return out + triton_qsa.sparse_attention(*b[:3], slots, backend=backend), lse
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, stance in (3, "default"), (5, "fail_on_recompile"):
+        b = batch((100, rows))
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(b, b.as_slots()[3]), layer(b, b.as_slots()[3]), rtol=0, atol=0)
+
+
+def test_a_gradient_is_refused():
+    b = batch((20, 3))
+    b.q.requires_grad_()
+    for out in triton_qsa.block_sparse_attention(*b), triton_qsa.sparse_attention(*b.as_slots()):
+        with pytest.raises(RuntimeError, match="is for inference and has no gradient"):
+            out.sum().backward()
+
+
+def test_inference_mode():
+    b = batch((20, 3))
+    with torch.inference_mode():
+        out = triton_qsa.block_sparse_attention(*b)
+    assert torch.equal(out, triton_qsa.block_sparse_attention(*b))
+
+
+def test_importing_loads_no_kernels_and_no_integrations():
+    program = """
+import sys
+import triton_qsa.cli
+assert "torch" not in sys.modules
+import torch
+before = set(sys.modules)
+from triton_qsa import *
+print(sorted({"triton", "torch_npu", "sglang", "transformers"} & set(sys.modules) - before))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

@@ -1,0 +1,67 @@
+"""Small inputs, and a runner that holds a backend to the oracle."""
+
+import torch
+
+import triton_qsa
+from triton_qsa import machine, reference
+from triton_qsa.backends.triton import record_paths
+from triton_qsa.bench.workloads import Request, make_batch
+
+DEVICE = machine.default_device()
+ON_CPU = DEVICE.type == "cpu"
+
+
+def batch(*requests, heads=(6, 1), dim=64, top_k=8, **options):
+    """The block op's arguments for (prefix, rows) requests."""
+    return make_batch(
+        [Request(*request) for request in requests], heads, dim=dim, top_k=top_k, device=DEVICE, **options
+    )
+
+
+def tensors(rows, slots, heads=(6, 1), dim=64, dtype=torch.bfloat16):
+    """q, k_cache and v_cache."""
+    shapes = (rows, heads[0], dim), (slots, heads[1], dim), (slots, heads[1], dim)
+    return [torch.randn(shape).to(DEVICE, dtype) for shape in shapes]
+
+
+def indices(values, dtype=torch.int32):
+    return torch.as_tensor(values).to(DEVICE, dtype)
+
+
+class Runner:
+    """Calls an op on one backend, and asserts the right result. On Triton, it also asserts the path.
+
+    `path` is "tile", "row", or a string with a "t" or an "r" for each row.
+    """
+
+    def __init__(self, backend):
+        self.backend = backend
+
+    def slots(self, q, k, v, token_slots, scale=None, *, path):
+        expected = reference.attention(q, k, v, token_slots.tolist(), scale)
+        return self._check(triton_qsa.sparse_attention, (q, k, v, token_slots, scale), {}, expected, path)
+
+    def blocks(self, b, scale=None, *, path, block_size=4):
+        slots = reference.expand_blocks(*b[3:], b.k_cache.shape[1], block_size)
+        expected = reference.attention(*b[:3], slots, scale)
+        return self._check(triton_qsa.block_sparse_attention, (*b, scale), {"block_size": block_size}, expected, path)
+
+    def both(self, b, scale=None, *, path):
+        return self.blocks(b, scale, path=path), self.slots(*b.as_slots(), scale, path=path)
+
+    def _check(self, op, arguments, options, expected, path):
+        q = arguments[0]
+        with record_paths() as paths:
+            out, lse = op(*arguments, **options, backend=self.backend, return_lse=True)
+        assert (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
+        assert (lse.shape, lse.dtype) == (q.shape[:2], torch.float32)
+        assert reference.mismatch((out, lse), expected) is None
+        assert reference.relative_l2(out, expected[0]) <= 0.003
+        assert not out.cpu()[expected[1] == -torch.inf].any()
+
+        if self.backend == "triton" and path is not None:
+            taken = "".join("t" if row.all() else "?" if row.any() else "r" for row in paths[0].cpu())
+            assert taken == {"tile": "t" * len(q), "row": "r" * len(q)}.get(path, path)
+        else:
+            assert not paths
+        return out

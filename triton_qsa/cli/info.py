@@ -1,0 +1,33 @@
+"""`triton-qsa info`: the device, the versions, and which backends are available or why not."""
+
+import torch
+
+from triton_qsa import dispatch, machine
+from triton_qsa.problem import Case
+
+
+def typical_case(device: torch.device) -> Case:
+    return Case(device, 24, 2, 256, 2051, 65_536, True, False, machine.interpreting())
+
+
+def unavailable(device: torch.device) -> dict[str, str | None]:
+    """For each backend, why this machine can't run it, or None."""
+    return {name: backend.decline(typical_case(device)) for name, backend in dispatch.BACKENDS.items()}
+
+
+def print_stack(device: torch.device) -> None:
+    print(f"Device:   {machine.device_name(device)}")
+    print("Versions:", ", ".join(f"{name} {version}" for name, version in machine.versions(device).items()))
+
+
+def run() -> int:
+    device = machine.default_device()
+    print_stack(device)
+    print("Backends:")
+    for name, reason in unavailable(device).items():
+        print(f"  {name:7}{f'not available: {reason}' if reason else 'available'}")
+    try:
+        print('"auto" at (24,2) heads:', dispatch.decide_case(typical_case(device), "auto"))
+    except (RuntimeError, ValueError) as error:
+        raise SystemExit(f"triton-qsa: {error}") from None
+    return 0

@@ -1,0 +1,131 @@
+"""The modelled time of one call: a sample of its tiles is run on the stand-in cores, and scaled to the whole."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from math import ceil
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from triton_qsa.bench.workloads import PAGE_SIZE, scatter
+from triton_qsa.kernels.config import TileConfig
+from triton_qsa.problem import Blocks, Problem, TokenSlots
+from tune.schedule import rates
+from tune.schedule.core import Core
+from tune.schedule.execute import execute
+from tune.schedule.timing import replay
+from tune.standin_device import Launch
+
+DIM = 256
+SAMPLED_JOBS = 6  # (tile, KV head) pairs.
+SCRATCH_IN_L2 = 64 * 2**20  # Bytes of L2 that the pool can't count on.
+
+
+@dataclass
+class Estimate:
+    modelled_us: float = 0
+    serial_us: float = 0  # With no overlap between the pipes of a cube core and of one vector core.
+    slow_copy_us: float = 0  # At rates.CAUTIOUS_COPY_NS a copy.
+    tile_share: float = 0
+    kernels: Counter[str] = field(default_factory=Counter)  # Microseconds.
+    pipes: Counter[str] = field(default_factory=Counter)  # Microseconds busy, by kernel, core and pipe.
+
+
+@dataclass
+class Call:
+    op: str
+    blocks: Blocks
+    heads: tuple[int, int]
+    scattered: bool = False
+
+    @property
+    def pages(self) -> int:
+        return int(self.blocks.page_table.max()) + 1
+
+    def slots(self, rows: slice | Tensor) -> Tensor:
+        slots = self.blocks.slots(rows, PAGE_SIZE, self.pages).int()  # type: ignore[arg-type]
+        return scatter(slots, self.pages * PAGE_SIZE) if self.scattered else slots
+
+    def problem(self, rows: Tensor, device: str) -> Problem:
+        """Q, K and V are zero, as no branch depends on a finite value."""
+        q = torch.zeros(len(rows), self.heads[0], DIM, dtype=torch.bfloat16, device=device)
+        cache = torch.zeros(1, PAGE_SIZE, self.heads[1], DIM, dtype=torch.bfloat16, device=device)
+        cache = cache.expand(self.pages, -1, -1, -1).contiguous()
+        indices, table, requests, positions, size = self.blocks
+        selection: Blocks | TokenSlots = Blocks(indices[rows], table, requests[rows], positions[rows], size)
+        if self.op == "sparse_attention":
+            meta = torch.empty(len(rows), self.blocks.width, dtype=torch.int32, device="meta")
+            selection = TokenSlots(meta if device == "meta" else self.slots(rows))
+        return Problem(q, cache, cache, selection, DIM**-0.5, False)
+
+    def pool_bytes_from_hbm(self, soc: rates.Soc) -> int:
+        """Of K or of V. L2 is taken to keep what consecutive rows touch until it is full, and then to lose it all."""
+        block_bytes = 4 * self.heads[1] * DIM * 2
+        room = (soc.l2_mib * 2**20 - SCRATCH_IN_L2) // (2 * block_bytes)
+        indices, table, requests, _, _ = self.blocks
+        touched = torch.zeros(table.numel() * PAGE_SIZE // 4, dtype=torch.bool)
+        fetched = 0
+        for chunk in (indices + requests[:, None] * (len(touched) // len(table))).where(indices >= 0, 0).split(64):
+            touched[chunk] = True
+            if touched.sum() > room:
+                fetched += int(touched.sum())
+                touched.zero_()
+        return (fetched + int(touched.sum())) * block_bytes
+
+
+def _record(launches: list[Launch], problem: Problem, config: TileConfig) -> tuple[list[Launch], Tensor]:
+    from triton_qsa.kernels.launch import attend
+
+    launches.clear()
+    return launches, attend(problem, config)[2]
+
+
+def _jobs(launch: Launch) -> int:
+    """The pieces that a launch deals out to its programs in turn."""
+    arguments = launch.arguments
+    return int(ceil(arguments["rows"] / arguments.get("tile_rows", 1)) * arguments.get("kv_heads", 1))
+
+
+def _misses(launch: Launch, programs: list[list[Core]], scale: float, pool_bytes: float) -> dict[str, float]:
+    """For each tensor, the share of its traffic that is a first touch, and so goes to HBM."""
+    traffic: Counter[str] = Counter()
+    for event in (event for cores in programs for core in cores for event in core.trace if event[1] == "copy"):
+        traffic[event[3]] += event[5]
+    sizes = {name: x.nbytes for name, x in launch.arguments.items() if isinstance(x, Tensor)}
+    sizes |= dict.fromkeys(("k_cache", "v_cache"), pool_bytes)
+    return {name: min(1, sizes.get(name, 0) / (moved * scale)) for name, moved in traffic.items() if moved}
+
+
+def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Launch]) -> Estimate:
+    """`launches` is the list of an open `standin_device`."""
+    rows = torch.arange(len(call.blocks.indices))
+    whole = list(_record(launches, call.problem(rows, "meta"), config)[0])
+    tiles = rows.split(config.queries)
+    count = min(len(tiles), max(SAMPLED_JOBS // call.heads[1], 4))
+    sample = torch.cat([tiles[int((index + 0.5) * len(tiles) / count)] for index in range(count)])
+    with patch("triton_qsa.kernels.target.cores", lambda _: 1):
+        sampled, done = _record(launches, call.problem(sample, "cpu"), config)
+    runs = {launch.kernel: (_jobs(launch), execute(launch)) for launch in sampled}
+
+    result = Estimate(*[rates.LAUNCH_US] * 3, float(done.float().mean()))  # Clearing the flags takes a launch.
+    pool_bytes = call.pool_bytes_from_hbm(soc)
+    for launch in whole:
+        jobs, programs = runs[launch.kernel]
+        share = launch.arguments["rows"] / len(rows)
+        misses = _misses(launch, programs, _jobs(launch) / jobs, pool_bytes * share)
+        to_us = ceil(_jobs(launch) / launch.programs) / jobs / soc.mhz  # The slowest program's jobs, at the mean.
+        usual, slow = (
+            [replay(cores, ns * soc.mhz / 1000, misses) for cores in programs]
+            for ns in (rates.COPY_NS, rates.CAUTIOUS_COPY_NS)
+        )
+        name = launch.kernel.__name__.removesuffix("_kernel")
+        busy = sum((timing.busy for timing in usual), Counter[str]())
+        cube, *vectors = (sum(c for p, c in busy.items() if p.startswith(core)) for core in ("cube", "vector0", "vector1"))
+        modelled = rates.LAUNCH_US + sum(timing.cycles for timing in usual) * to_us
+        result.modelled_us += modelled
+        result.slow_copy_us += rates.LAUNCH_US + sum(timing.cycles for timing in slow) * to_us
+        result.serial_us += rates.LAUNCH_US + (cube + max(vectors)) * to_us
+        result.kernels.update({name: modelled})
+        result.pipes.update({f"{name} {pipe}": cycles * to_us for pipe, cycles in busy.items()})
+    return result

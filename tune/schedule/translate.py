@@ -1,0 +1,138 @@
+"""Turns each device function of the scheduled IR into a Python generator over a `Core`.
+
+Control flow and scalar arithmetic become Python's own. Every other operation becomes a call of the core's method of
+the same name, so one that the core doesn't know is an error.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tune.schedule.core import Core
+
+_VALUE = r"%[\w#-]+"
+_ARITHMETIC = {
+    "addi": "{} + {}", "subi": "{} - {}", "muli": "{} * {}", "divsi": "divide({}, {})", "divui": "{} // {}",
+    "remsi": "{0} - divide({0}, {1}) * {1}", "remui": "{} % {}", "minsi": "min({}, {})", "maxsi": "max({}, {})",
+    "andi": "{} & {}", "ori": "{} | {}", "xori": "{} ^ {}", "shli": "{} << {}", "shrsi": "{} >> {}",
+    "addf": "{} + {}", "subf": "{} - {}", "mulf": "{} * {}", "select": "{1} if {0} else {2}",
+    "index_cast": "{}", "extsi": "{}", "extui": "int({})", "trunci": "{}", "sitofp": "float({})", "fptosi": "int({})",
+}  # fmt: skip
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_COMPILE_TIME = {"pointer_cast", "alloca", "cast", "bitcast", "collapse_shape", "expand_shape"}
+_HELPERS = {"divide": lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b), "inf": np.inf, "nan": np.nan}
+
+
+def _python(text: str) -> str:
+    return re.sub(_VALUE, lambda value: "v" + re.sub(r"\W", "_", value[0]), text)
+
+
+def _values(text: str) -> list[str]:
+    return [_python(value) for value in re.findall(_VALUE, text)]
+
+
+def _tuple(values: list[str]) -> str:
+    return "(" + "".join(f"{value}, " for value in values) + ")"
+
+
+def _constant(text: str) -> object:
+    literal, _, kind = text.partition(" : ")
+    if "f" not in kind:
+        return {"true": True, "false": False}[literal] if not kind else int(literal)
+    if literal.startswith("0x"):
+        bits = int(literal, 16)
+        raw = np.uint16(bits).view(np.float16) if kind == "f16" else np.uint32(bits << 16 * (kind == "bf16")).view("f4")
+        return float(raw)
+    return float(np.float32(literal))
+
+
+def _affine(op: str, rest: str, maps: dict[str, str]) -> str:
+    parameters, body = maps[rest.split("(")[0]].split(" -> ")
+    bound = dict(zip(re.findall(r"[ds]\d+", parameters), _values(rest), strict=True))
+    body = re.sub(r"\b[ds]\d+", lambda name: bound[name[0]], body).replace("floordiv", "//").replace("mod", "%")
+    body = re.sub(r"ceildiv (\w+)", r"* -1 // \1 * -1", body)
+    return body if op == "apply" else f"{op}{body}"
+
+
+def _scalar(op: str, rest: str) -> str:
+    if op in ("cmpi", "cmpf"):
+        return "{1} {0} {2}".format(_COMPARISONS[rest.split(",")[0][-2:]], *_values(rest))
+    if op not in _ARITHMETIC:
+        raise NotImplementedError(f"the model doesn't know arith.{op}")
+    expression = _ARITHMETIC[op].format(*_values(rest))
+    wraps = op in ("addi", "subi", "muli", "shli", "trunci") and rest.endswith("i32")
+    return f"(({expression}) + 2**31 & 2**32 - 1) - 2**31" if wraps else expression
+
+
+def _call(op: str, rest: str) -> str:
+    """The operands in order, then each [list] of numbers, then the operation's text without its values."""
+    if not hasattr(Core, op) and op not in Core.ELEMENTWISE:
+        raise NotImplementedError(f"the model doesn't know {op}")
+    rest = re.sub(r"(temp_buffer|ping_pong_signal)\([^)]*\)|(pad_value|left_padding_num|ffts_base_addr) = \S+", "", rest)
+    rest = re.sub(r"\[(<\w+>), (<\w+>), (?:<EVENT_ID(\d+)>|(%\w+))\]", r"\1 \2 [\3\4]", rest)
+    rest = re.sub(r"flag = (\S+)", r"[\1]", rest)
+    bare = re.sub(r"strided<[^>]*>|\{[^{}]*\}", "", rest)
+    lists = re.findall(r"\[\[.*?\]\]|\[[^<\[\]]*\]", bare)
+    operands = _values(re.sub(r"\[.*?\]", "", bare))
+    target = f"elementwise({op!r}, " if op in Core.ELEMENTWISE else f"{op}("
+    return f"core.{target}{', '.join([*operands, *map(_python, lists), repr(rest)])})"
+
+
+def _statements(lines: list[str], maps: dict[str, str]) -> Iterator[tuple[int, str, bool]]:
+    """Each statement's depth and text, and whether the scalar unit spends time on it."""
+    yields_to: list[list[str]] = []
+    for line in lines:
+        depth = len(yields_to)
+        if line.startswith("} else"):
+            yield depth - 1, "else:", False
+            yield depth, "pass", False
+            continue
+        if line.startswith("}"):
+            yields_to.pop()
+            continue
+        match = re.match(r"(?:(%[\w-]+)(?::(\d+))? = )?([\w.]+) ?(.*)", line)
+        assert match, line
+        name, count, full_op, rest = match.groups()
+        results = _values(" ".join(f"{name}#{i}" for i in range(int(count))) if count else name or "")
+        assign = f"{results[0]} = " if results else ""
+        dialect, _, op = full_op.rpartition(".")
+
+        if full_op == "scf.for":
+            index, start, stop, step, *carried = _values(rest)
+            yield depth, f"{_tuple(results)} = {_tuple(carried[1::2])}", False
+            yield depth, f"for {index} in range({start}, {stop}, {step}):", False
+            yield depth + 1, f"{_tuple(carried[::2])} = {_tuple(results)}", True
+            yields_to.append(results)
+        elif full_op == "scf.if":
+            yield depth, "pass", True
+            yield depth, f"if {_values(rest)[0]}:", False
+            yield depth + 1, "pass", False
+            yields_to.append(results)
+        elif full_op == "scf.yield":
+            yield depth, f"{_tuple(yields_to[-1])} = {_tuple(_values(rest))}", False
+        elif full_op == "arith.constant":
+            yield depth, f"{assign}{_constant(rest)}", False
+        elif dialect in ("arith", "affine"):
+            yield depth, assign + (_scalar(op, rest) if dialect == "arith" else _affine(op, rest, maps)), True
+        elif op == "sync_block_wait":
+            yield depth, f"yield from {_call(op, rest)}", True
+        elif op != "return":
+            method = f"scalar_{op}" if full_op in ("memref.load", "memref.store") else op
+            yield depth, assign + _call(method, rest), op not in _COMPILE_TIME
+
+
+@cache
+def translate(log: str) -> dict[str, Callable[..., Iterator[None]]]:
+    """By name, `function(core, *arguments)`. It yields while it waits for another core."""
+    ir = re.sub(r" loc\(.*\)$", "", log, flags=re.MULTILINE)
+    maps = dict(re.findall(r"(#map\d*) = affine_map<(.*)>", ir))
+    functions: dict[str, Any] = {}
+    for name, header, body in re.findall(r"func\.func @(\w+)(\(%arg.*?)\n(.*?)\n  }", ir, re.DOTALL):
+        source = [f"def {name}(core, {', '.join(_values(header))}):", " yield"]
+        for depth, statement, costs in _statements([line.strip() for line in body.splitlines()], maps):
+            source.append(" " * (depth + 1) + "core.scalar_ops += 1; " * costs + statement)
+        exec("\n".join(source), dict(_HELPERS), functions)
+    return functions
