@@ -2,12 +2,14 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests import standin_torch_npu
 from tests.support import DEVICE, Runner
+from triton_qsa.kernels.config import default_config
 
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
@@ -56,13 +58,36 @@ def cann_calls(monkeypatch):
     return module.calls
 
 
-@pytest.fixture(params=["triton", "cann", "torch"])
-def run(request):
-    if request.param == "cann" and DEVICE.type != "npu":
-        request.getfixturevalue("cann_calls")
-    return Runner(request.param)
+@pytest.fixture
+def configure(monkeypatch):
+    """Changes fields of the Triton backend's configuration. Tests start from Ascend's, on any device."""
+
+    def change(**fields):
+        config = lambda group, _: replace(default_config(group, "npu"), **fields)  # noqa: E731
+        monkeypatch.setattr("triton_qsa.backends.triton.default_config", config)
+
+    change()
+    return change
 
 
 @pytest.fixture
-def triton_run():
+def cores(monkeypatch):
+    """Sets how many cores the launchers see. That decides the size of small tiles, and whether unions are split."""
+    return lambda count: monkeypatch.setattr("triton_qsa.kernels.target.cores", lambda _: count)
+
+
+@pytest.fixture
+def triton_run(configure, cores):
+    cores(2)
     return Runner("triton")
+
+
+@pytest.fixture(params=["triton", "triton rows", "cann", "torch"])
+def run(request, triton_run, configure):
+    """Each backend, and the Triton backend again with its row path alone."""
+    if request.param == "triton rows":
+        configure(queries=0)
+        return Runner("triton", only_rows=True)
+    if request.param == "cann" and DEVICE.type != "npu":
+        request.getfixturevalue("cann_calls")
+    return Runner(request.param)

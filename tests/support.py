@@ -34,8 +34,8 @@ class Runner:
     `path` is "tile", "row", or a string with a "t" or an "r" for each row.
     """
 
-    def __init__(self, backend):
-        self.backend = backend
+    def __init__(self, backend, only_rows=False):
+        self.backend, self.only_rows = backend, only_rows
 
     def slots(self, q, k, v, token_slots, scale=None, *, path):
         expected = reference.attention(q, k, v, token_slots.tolist(), scale)
@@ -55,13 +55,14 @@ class Runner:
             out, lse = op(*arguments, **options, backend=self.backend, return_lse=True)
         assert (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
         assert (lse.shape, lse.dtype) == (q.shape[:2], torch.float32)
-        assert reference.mismatch((out, lse), expected) is None
+        assert not (fault := reference.mismatch((out, lse), expected)), fault
         assert reference.relative_l2(out, expected[0]) <= 0.003
         assert not out.cpu()[expected[1] == -torch.inf].any()
 
         if self.backend == "triton" and path is not None:
             taken = "".join("t" if row.all() else "?" if row.any() else "r" for row in paths[0].cpu())
-            assert taken == {"tile": "t" * len(q), "row": "r" * len(q)}.get(path, path)
+            wanted = {"tile": "t" * len(q), "row": "r" * len(q)}.get("row" if self.only_rows else path, path)
+            assert taken == wanted, f"the paths were {taken}, not {wanted}"
         else:
             assert not paths
         return out

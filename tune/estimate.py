@@ -1,8 +1,9 @@
 """The modelled time of one call: a sample of its tiles is run on the stand-in cores, and scaled to the whole."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
+from operator import attrgetter
 from unittest.mock import patch
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from triton_qsa.bench.workloads import PAGE_SIZE, scatter
 from triton_qsa.kernels.config import TileConfig
+from triton_qsa.kernels.tiling import tiling
 from triton_qsa.problem import Blocks, Problem, TokenSlots
 from tune.schedule import rates
 from tune.schedule.core import Core
@@ -20,6 +22,7 @@ from tune.standin_device import Launch
 DIM = 256
 SAMPLED_JOBS = 6  # (tile, KV head) pairs.
 SCRATCH_IN_L2 = 64 * 2**20  # Bytes of L2 that the pool can't count on.
+_CYCLES = attrgetter("cycles")
 
 
 @dataclass
@@ -59,6 +62,16 @@ class Call:
             selection = TokenSlots(meta if device == "meta" else self.slots(rows))
         return Problem(q, cache, cache, selection, DIM**-0.5, False)
 
+    def sample(self, tile_rows: int) -> Tensor:
+        """The rows of a few tiles: by the size of their unions, the most typical tile of each equal share."""
+        indices, _, requests, _, _ = self.blocks
+        tiles = torch.arange(len(indices)).split(tile_rows)
+        unions = torch.tensor([len((indices[rows] + 2**24 * requests[rows, None].long()).unique()) for rows in tiles])
+        count = min(len(tiles), max(SAMPLED_JOBS // self.heads[1], 4))
+        shares = unions.argsort().tensor_split(count)
+        typical = [int(share[(unions[share] - unions[share].float().mean()).abs().argmin()]) for share in shares]
+        return torch.cat([tiles[index] for index in sorted(typical)])
+
     def pool_bytes_from_hbm(self, soc: rates.Soc) -> int:
         """Of K or of V. L2 is taken to keep what consecutive rows touch until it is full, and then to lose it all."""
         block_bytes = 4 * self.heads[1] * DIM * 2
@@ -75,10 +88,12 @@ class Call:
 
 
 def _record(launches: list[Launch], problem: Problem, config: TileConfig) -> tuple[list[Launch], Tensor]:
+    """The call's launches, and the flags that will say where the tile path served."""
     from triton_qsa.kernels.launch import attend
 
     launches.clear()
-    return launches, attend(problem, config)[2]
+    done = attend(problem, config)[2]
+    return list(launches), done
 
 
 def _jobs(launch: Launch) -> int:
@@ -100,12 +115,16 @@ def _misses(launch: Launch, programs: list[list[Core]], scale: float, pool_bytes
 def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Launch]) -> Estimate:
     """`launches` is the list of an open `standin_device`."""
     rows = torch.arange(len(call.blocks.indices))
-    whole = list(_record(launches, call.problem(rows, "meta"), config)[0])
-    tiles = rows.split(config.queries)
-    count = min(len(tiles), max(SAMPLED_JOBS // call.heads[1], 4))
-    sample = torch.cat([tiles[int((index + 0.5) * len(tiles) / count)] for index in range(count)])
-    with patch("triton_qsa.kernels.target.cores", lambda _: 1):
-        sampled, done = _record(launches, call.problem(sample, "cpu"), config)
+    whole, _ = _record(launches, call.problem(rows, "meta"), config)
+    group, top_k = call.heads[0] // call.heads[1], call.blocks.indices.shape[1]
+    sizes = tiling(config, len(rows), group, call.heads[1], DIM, torch.bfloat16, top_k, soc.cube_cores)
+    is_sample = sizes.splits == 1
+    if is_sample:  # On one core.
+        with patch("triton_qsa.kernels.target.cores", return_value=1):
+            with patch("triton_qsa.kernels.launch.tiling", return_value=replace(sizes, programs=1)):
+                sampled, done = _record(launches, call.problem(call.sample(sizes.queries), "cpu"), config)
+    else:
+        sampled, done = _record(launches, call.problem(rows, "cpu"), config)
     runs = {launch.kernel: (_jobs(launch), execute(launch)) for launch in sampled}
 
     result = Estimate(*[rates.LAUNCH_US] * 3, float(done.float().mean()))  # Clearing the flags takes a launch.
@@ -114,14 +133,19 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Laun
         jobs, programs = runs[launch.kernel]
         share = launch.arguments["rows"] / len(rows)
         misses = _misses(launch, programs, _jobs(launch) / jobs, pool_bytes * share)
-        to_us = ceil(_jobs(launch) / launch.programs) / jobs / soc.mhz  # The slowest program's jobs, at the mean.
         usual, slow = (
             [replay(cores, ns * soc.mhz / 1000, misses) for cores in programs]
             for ns in (rates.COPY_NS, rates.CAUTIOUS_COPY_NS)
         )
+        if is_sample:  # The slowest program has the most jobs, which are taken to be of the sample's mean cost.
+            to_us = ceil(_jobs(launch) / launch.programs) / jobs / soc.mhz
+        else:
+            usual, slow, to_us = [max(usual, key=_CYCLES)], [max(slow, key=_CYCLES)], 1 / soc.mhz
         name = launch.kernel.__name__.removesuffix("_kernel")
         busy = sum((timing.busy for timing in usual), Counter[str]())
-        cube, *vectors = (sum(c for p, c in busy.items() if p.startswith(core)) for core in ("cube", "vector0", "vector1"))
+        cube, *vectors = (
+            sum(c for p, c in busy.items() if p.startswith(core)) for core in ("cube", "vector0", "vector1")
+        )
         modelled = rates.LAUNCH_US + sum(timing.cycles for timing in usual) * to_us
         result.modelled_us += modelled
         result.slow_copy_us += rates.LAUNCH_US + sum(timing.cycles for timing in slow) * to_us

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from triton_qsa.kernels.config import DIMS, MAX_TILE_ROWS, default_config
+from triton_qsa.kernels.config import DIMS, MAX_TILE_ROWS, SORT_SIZES, default_config
 from triton_qsa.machine import versions
 from triton_qsa.problem import Blocks, Problem, TokenSlots
 from tune import inspect_ir
@@ -27,19 +27,18 @@ INDEX_TYPES = (torch.int32, torch.int64)
 def _problems(
     group: int, dim: int, dtype: torch.dtype, top_k: int, index_types: tuple[torch.dtype, ...]
 ) -> Iterator[Problem]:
-    rows = 64
-    q, cache = torch.empty(rows, 2 * group, dim, dtype=dtype), torch.empty(4, 64, 2, dim, dtype=dtype)
-    shapes = (rows, top_k), (2, 4), (rows,), (rows,)
-    indices, table, requests, positions = (torch.empty(s, dtype=t) for s, t in zip(shapes, index_types, strict=True))
-    slots = torch.empty(rows, 4 * top_k + 3, dtype=index_types[0])
-    for selection in (Blocks(indices, table, requests, positions, 4), TokenSlots(slots)):
-        yield Problem(q, cache, cache, selection, dim**-0.5, False)
+    for rows in (4, 1024):  # With and without splits.
+        q = torch.empty(rows, 2 * group, dim, dtype=dtype, device="meta")
+        cache = q.new_empty(4, 64, 2, dim)
+        shapes = zip([(rows, top_k), (2, 4), (rows,), (rows,)], index_types, strict=True)
+        indices, table, requests, positions = (q.new_empty(shape, dtype=kind) for shape, kind in shapes)
+        slots = indices.new_empty(rows, 4 * top_k + 3)
+        for selection in (Blocks(indices, table, requests, positions, 4), TokenSlots(slots)):
+            yield Problem(q, cache, cache, selection, dim**-0.5, False)
 
 
 def problems(quick: bool) -> Iterator[Problem]:
-    """Calls that between them reach every specialisation. No kernel depends on both the group and the indices."""
-    from triton_qsa.kernels.launch import SORT_SIZES
-
+    """Calls that between them reach every specialisation."""
     int32 = (torch.int32,) * 4
     if quick:
         yield from _problems(12, 256, torch.bfloat16, 512, int32)
@@ -50,13 +49,13 @@ def problems(quick: bool) -> Iterator[Problem]:
             yield from _problems(group, dim, dtype, 512, int32)
         for index_types in all_index_types:
             yield from _problems(12, dim, dtype, 512, index_types)
-    for top_k, index_types in product(SORT_SIZES, all_index_types):
-        yield from _problems(12, 256, torch.bfloat16, top_k, index_types)
+    for group, top_k, index_types in product((4, 12), SORT_SIZES, all_index_types):
+        yield from _problems(group, 256, torch.bfloat16, top_k, index_types)
 
 
 def _describe(launch: Launch) -> str:
     """The constants and the users' dtypes that set a specialisation apart."""
-    users = ("q", "block_indices", "token_slots", "indices", "page_table", "request_ids", "positions")
+    users = ("out", "block_indices", "token_slots", "indices", "page_table", "request_ids", "positions")
     arguments: dict[str, Any] = launch.arguments
     dtypes = [str(arguments[name].dtype).removeprefix("torch.") for name in users if arguments.get(name) is not None]
     return " ".join([*(f"{name}={value}" for name, value in arguments.items() if name.isupper()), ",".join(dtypes)])
@@ -79,7 +78,9 @@ def lower(soc: str, quick: bool) -> tuple[int, int]:
         from triton_qsa.kernels.launch import attend
 
         for problem in problems(quick):
-            attend(problem, default_config(problem.q.shape[1] // problem.k_cache.shape[2]))
+            attend(
+                problem, default_config(problem.q.shape[1] // problem.k_cache.shape[2], "cuda" if soc == GPU else "npu")
+            )
             for launch in launches:
                 name = f"{launch.kernel.__name__:17} {_describe(launch):60}"
                 key = id(launch.compiled) if launch.compiled.binary else name

@@ -29,7 +29,7 @@ FIGURES = ("modelled_us", "serial_us", "slow_copy_us")
 def _workloads(args: argparse.Namespace) -> Iterator[tuple[str, Blocks, bool]]:
     if args.selections:
         for name, (indices, positions) in read_windows(args.selections).items():
-            yield name, page_window(indices, positions), False
+            yield name, page_window(indices, positions, args.repeat), False
         return
     for name in args.workload:
         requests, selections = WORKLOADS[name]
@@ -48,7 +48,7 @@ def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
         for name, blocks, scattered in _workloads(args):
             for heads in args.heads if op == "sparse_attention" or not scattered else ():
                 call = Call(op, blocks, heads, scattered)
-                result = estimate(call, default_config(heads[0] // heads[1]), SOCS[args.soc], launches)
+                result = estimate(call, default_config(heads[0] // heads[1], "npu"), SOCS[args.soc], launches)
                 baseline = PACKED_CANN_US * heads[1] * _valid_slots(blocks) / 2048
                 case = {"op": op, "soc": args.soc, "workload": name, "q_heads": heads[0], "kv_heads": heads[1]}
                 records.append(case | {"baseline_us": baseline} | vars(result))
@@ -83,6 +83,7 @@ def main() -> int:
     inputs = parser.add_mutually_exclusive_group()
     inputs.add_argument("--workload", nargs="+", choices=WORKLOADS, default=PREFILL_GRID)
     inputs.add_argument("--selections", type=Path, metavar="FILE.npz", help="model each window of selections in it")
+    parser.add_argument("--repeat", type=int, default=1, metavar="N", help="put N copies of a window in one call")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--pipes", type=int, default=2, metavar="N", help="show the N busiest pipes")
     parser.add_argument("--json", type=argparse.FileType("w"), metavar="FILE")
@@ -90,7 +91,10 @@ def main() -> int:
     output = vars(args).pop("json")
 
     print(f"Modelled for {args.soc}. The three ratios are packed CANN's measured time over the modelled times.")
-    print(f"{'op':23}{'workload':14}{'heads':7}modelled us   ratio  serial  250 ns  tiled  plan  busiest pipes", flush=True)
+    print(
+        f"{'op':23}{'workload':14}{'heads':7}modelled us   ratio  serial  250 ns  tiled  plan  busiest pipes",
+        flush=True,
+    )
     with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
         by_op = list(pool.map(partial(model, args), args.op))
     for records in filter(None, by_op):

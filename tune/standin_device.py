@@ -98,7 +98,11 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
 
         triton.runtime.driver.set_active(_Driver(soc))
         if soc != GPU:
-            answers: dict[str, Any] = {"__init__": lambda _: None, "get_arch": lambda _: soc, "get_aicore_num": lambda _: CORES[soc]}
+            answers: dict[str, Any] = {
+                "__init__": lambda _: None,
+                "get_arch": lambda _: soc,
+                "get_aicore_num": lambda _: CORES[soc],
+            }
             stack.enter_context(patch.multiple("triton.backends.ascend.driver.NPUUtils", **answers))
         stack.enter_context(patch("triton_qsa.kernels.target.launching_on", lambda _: nullcontext()))
 

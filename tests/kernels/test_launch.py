@@ -1,6 +1,7 @@
 """What the launchers allocate and launch at full size. The tensors have no data, so a sync with the host raises."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.support import batch
 from triton_qsa.bench.workloads import SHIPPED_SHAPES
 from triton_qsa.kernels import launch, target
 from triton_qsa.kernels.config import default_config
+from triton_qsa.kernels.tiling import tiling
 from triton_qsa.problem import Blocks, Problem, TokenSlots
 
 
@@ -43,7 +45,9 @@ class DryRun(TorchDispatchMode):
             "slots": TokenSlots(meta(rows, 4 * top_k + 3)),
         }[op]
         with self:
-            out, _, _ = launch.attend(Problem(q, k, v, selection, 1 / 16, True), default_config(heads[0] // heads[1]))
+            out, _, _ = launch.attend(
+                Problem(q, k, v, selection, 1 / 16, True), default_config(heads[0] // heads[1], "npu")
+            )
         self.bytes -= out.nbytes
 
 
@@ -58,6 +62,15 @@ def test_8192_rows_take_16_launches_and_128_mib_at_most(monkeypatch, heads, op, 
     assert dry.bytes <= 124 * 2**20  # Ascend's compiler adds a workspace for the row path.
 
 
+@pytest.mark.parametrize("rows", [1, 4, 16, 40])
+@pytest.mark.parametrize("heads", [(24, 2), (128, 1)], ids=str)
+def test_few_rows_are_split_over_the_cores_in_little_scratch(monkeypatch, rows, heads):
+    dry = DryRun(monkeypatch, 24)
+    dry.attend("blocks", rows, heads, 2048)
+    assert dry.grids[2] >= (11,)
+    assert dry.bytes <= 124 * 2**20
+
+
 @pytest.mark.parametrize("op", ["blocks", "slots"])
 def test_many_rows_need_no_more_programs_or_scratch(monkeypatch, op):
     dry = DryRun(monkeypatch, 24)
@@ -69,5 +82,5 @@ def test_many_rows_need_no_more_programs_or_scratch(monkeypatch, op):
 def test_chunks_of_rows_give_the_same_bits(triton_run, monkeypatch):
     b = batch((100, 14), (30, 11), heads=(24, 2))
     whole = triton_run.both(b, path="tile")
-    monkeypatch.setattr(launch, "PLAN_BYTES", 40_000)  # One tile.
+    monkeypatch.setattr(launch, "tiling", lambda *call: replace(tiling(*call), chunk_tiles=1))
     assert all(map(torch.equal, triton_run.both(b, path="tile"), whole))

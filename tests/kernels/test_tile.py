@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 from tests.support import ON_CPU, batch
+from triton_qsa import block_sparse_attention
 from triton_qsa.kernels import tile
 
 
@@ -29,6 +31,38 @@ def test_no_stage_touches_what_another_writes_in_the_same_beat(triton_run, memor
     assert len(beats) > 20
 
 
-def test_a_tile_that_is_left_out_between_two_that_are_not(triton_run):
+def test_a_tile_that_is_left_out_between_two_that_are_not(triton_run, configure):
+    configure(max_share=0.9)
     decode = [(50 + request, 1) for request in range(8)]
-    triton_run.blocks(batch((90, 16), *decode, (70, 16), heads=(16, 1)), path="t" * 16 + "r" * 8 + "t" * 16)
+    triton_run.blocks(batch((90, 16), *decode, (70, 24), heads=(16, 1)), path="t" * 16 + "r" * 8 + "t" * 24)
+
+
+@pytest.mark.parametrize(("prefix", "gathered"), [(1100, 2), (1300, 16)], ids=["short context", "long context"])
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_whole_pages_are_read_in_place(triton_run, monkeypatch, prefix, gathered, heads_first):
+    b = batch((prefix, 4), heads=(4, 2), top_k=150)
+    if heads_first:
+        b = b._replace(v_cache=b.v_cache.transpose(1, 2).contiguous().transpose(1, 2))
+    triton_run.blocks(b, path="tile")
+    if ON_CPU:
+        steps = []
+        monkeypatch.setattr(tile, "gather_blocks", lambda *args: steps.append(1))
+        block_sparse_attention(*b, backend="triton")
+        assert len(steps) == gathered * 4  # K and V, of two heads.
+
+
+@pytest.mark.parametrize("count", [3, 7, 20])
+@pytest.mark.parametrize("heads", [(24, 2), (40, 1)], ids=str)
+def test_unions_split_over_cores(triton_run, cores, count, heads):
+    cores(count)
+    b = batch((3000, 2), (40, 1), (5000, 1), (9, 1), heads=heads, top_k=200)
+    b.request_ids[4] = -1
+    triton_run.both(b, path="ttttr")
+
+
+@pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
+def test_garbage_in_one_split_sends_the_rows_back(triton_run, cores, cache):
+    cores(20)
+    b = batch((3001, 1), top_k=300)
+    getattr(b, cache)[b.page_table[0, 3003 // 64], 3003 % 64] = torch.nan  # Just past the tail.
+    triton_run.blocks(b, path="row")

@@ -9,7 +9,7 @@ from triton_qsa import block_sparse_attention, sparse_attention
 
 
 @pytest.fixture
-def plan(monkeypatch):
+def plan(monkeypatch, triton_run):
     """Runs the planning kernels alone, and keeps the union kernel's arguments."""
     arguments = {}
     launcher = KernelInterface.__getitem__
@@ -18,7 +18,7 @@ def plan(monkeypatch):
         def run(*args, **kwargs):
             if kernel.fn.__name__ == "union_kernel":
                 arguments.update(zip(kernel.arg_names, args, strict=False))
-            if kernel.fn.__name__ not in ("tile_kernel", "row_kernel"):
+            if kernel.fn.__name__.endswith(("keys_kernel", "union_kernel")):
                 launcher(kernel, grid)(*args, **kwargs)
 
         return run
@@ -27,29 +27,75 @@ def plan(monkeypatch):
     return arguments
 
 
+def listed(plan, tile):
+    """A tile's (slot, mask) pairs, less the entries that no row selects."""
+    length = int(plan["lengths"][tile])
+    pairs = zip(plan["entries"][tile, :length].tolist(), plan["members"][tile, :length].tolist(), strict=True)
+    return sorted(pair for pair in pairs if pair[1])
+
+
+def expected(slots):
+    """Each whole block once, with the rows that chose it, and then each row's tail."""
+    blocks, tails = {}, []
+    for row, own in enumerate(slots.tolist()):
+        for slot in own[3::4]:
+            if slot >= 0:
+                blocks[slot] = blocks.get(slot, 0) | 1 << row
+        tails += [(max(own[-3:]), 1 << row)] * (max(own[-3:]) >= 0)
+    return sorted([*blocks.items(), *tails])
+
+
 @pytest.mark.parametrize("heads", [(12, 1), (8, 1), (6, 1), (2, 1)], ids=str)
 @pytest.mark.parametrize("op", ["blocks", "slots"])
 def test_lists_each_block_once_with_the_rows_that_chose_it(plan, heads, op):
-    b = batch((9000, 45), (2000, 25), heads=heads, top_k=512)
+    b = batch((9000, 45), (70_000, 1), (2020, 60), (4000, 18), heads=heads, top_k=512)
     slots = b.as_slots()[3]
     if op == "blocks":
         block_sparse_attention(*b, backend="triton")
     else:
         sparse_attention(*b[:3], slots, backend="triton")
-
-    last_slots = torch.nn.functional.pad(slots, (0, 1), value=-1).unflatten(1, (-1, 4)).amax(2)
-    for tile, rows in enumerate(last_slots.split(plan["tile_rows"])):
-        expected = {}
-        for row, entries in enumerate(rows.tolist()):
-            for entry in set(entries) - {-1}:
-                expected[entry] = expected.get(entry, 0) | 1 << row
-        union = slice(tile * plan["capacity"], tile * plan["capacity"] + int(plan["lengths"][tile]))
-        members = (plan["members"][union].long() & 0xFFFFFFFF).tolist()
-        assert sorted(zip(plan["entries"][union].tolist(), members, strict=True)) == sorted(expected.items())
+    for tile, rows in enumerate(slots.split(plan["tile_rows"])):
+        assert listed(plan, tile) == expected(rows)
 
 
-def test_abandons_a_union_that_saves_too_little(plan):
+@pytest.mark.parametrize("top_k", [1000, 2048])
+@pytest.mark.parametrize(("prefix", "rows"), [(7000, 6), (20_000, 6), (20_000, 1)])
+@pytest.mark.parametrize("op", ["blocks", "slots"])
+def test_wide_rows(plan, cores, top_k, prefix, rows, op):
+    cores(1)
+    b = batch((prefix, rows), *[(0, 1)] * 3, top_k=top_k)
+    slots = b.as_slots()[3]
+    if op == "blocks":
+        block_sparse_attention(*b, backend="triton")
+    else:
+        sparse_attention(*b[:3], slots, backend="triton")
+    assert listed(plan, 0) == expected(slots)
+
+
+@pytest.mark.parametrize(
+    ("requests", "page_size", "paged"),
+    [
+        ([(1000, 4)], 64, 251),
+        ([(4090, 4)], 128, 1023),
+        ([(4100, 4)], 64, 0),
+        ([(1000, 4)], 32, 0),
+        ([(900, 2)] * 2, 64, 0),
+    ],
+    ids=["within the budget", "twice the budget", "longer", "small pages", "two requests"],
+)
+def test_lists_a_short_context_whole(plan, requests, page_size, paged):
+    block_sparse_attention(*batch(*requests, top_k=512, page_size=page_size), backend="triton")
+    assert plan["paged"].tolist() == [paged]
+
+
+def test_abandons_a_union_that_saves_too_little(plan, configure):
+    configure(max_share=0.9)
     b = batch((200_000, 20), heads=(12, 1), top_k=512, shared=False)
     b.block_indices[10:] = b.block_indices[10]
     block_sparse_attention(*b, backend="triton")
-    assert plan["lengths"].tolist() == [0, 512 + 7]
+    assert plan["lengths"].tolist() == [0, 512 + 9]
+
+
+def test_abandons_a_union_past_its_capacity(plan):
+    block_sparse_attention(*batch((400_000, 4), top_k=2048, shared=False), backend="triton")
+    assert plan["lengths"].tolist() == [0]

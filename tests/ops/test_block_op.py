@@ -11,7 +11,7 @@ from triton_qsa import block_sparse_attention
 def test_causal_tail(run, tail):
     b = batch((99 + tail, 1))
     assert (b.positions[0] + 1) % 4 == tail
-    run.both(b, path="row")
+    run.both(b, path="tile")
     run.both(batch((99 + tail, 3), top_k=20), path="tile")
 
 
@@ -39,8 +39,8 @@ def test_two_requests_that_share_a_prefix(run):
     run.both(b, path="tile")
 
 
-def test_rows_that_share_nothing_take_the_row_path(run):
-    run.both(batch((100, 1), (200, 1), (300, 1)), path="row")
+def test_decode_and_drafts(run):
+    run.both(batch((100, 1), (200, 1), (300, 4), (2, 1), (60, 4)), path="tile")
 
 
 def test_blocks_that_are_negative_or_incomplete_are_ignored(run):
@@ -58,7 +58,7 @@ def test_a_block_twice_counts_twice(run):
 
 def test_no_blocks_leaves_the_tail(run):
     b = batch((40, 4))
-    run.blocks(b._replace(block_indices=b.block_indices[:, :0]), path="row")
+    run.blocks(b._replace(block_indices=b.block_indices[:, :0]), path="tttr")
 
 
 def test_no_rows(run):
@@ -80,17 +80,20 @@ def test_an_empty_page_table(run):
     assert out[1].isnan().all()
 
 
-def test_a_negative_page_is_padding(run):
-    b = batch((130, 3), top_k=40)
-    b.page_table[0, 1] = -1
-    assert run.blocks(b, path="row").isfinite().all()
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("top_k", [15, 40], ids=["merged", "whole"])
+@pytest.mark.parametrize("page", [-1, 3], ids=["negative is padding", "past the pool is NaN"])
+def test_a_bad_page_among_the_blocks(run, rows, top_k, page):
+    b = batch((130, rows), top_k=top_k)
+    b.page_table[0, 1] = page
+    assert (run.blocks(b, path="row").isnan() == (page > 0)).all()
 
 
 @pytest.mark.parametrize(
     ("name", "at", "value", "path"),
     [
-        ("page_table", (1, 0), 2, "rrrr"),
-        ("page_table", (1, 0), 2**31 - 1, "rrrr"),
+        ("page_table", (1, 0), 2, "tttr"),
+        ("page_table", (1, 0), 2**31 - 1, "tttr"),
         ("request_ids", 3, 2, "tttr"),
         ("positions", 3, 64, "tttr"),
         ("positions", 3, 2**40, "tttr"),
@@ -123,10 +126,10 @@ def test_other_block_sizes(run, block_size):
     run.blocks(b._replace(block_indices=indices([[1, 0], [2, 1]])), block_size=block_size, path="row")
 
 
-@pytest.mark.parametrize(("rows", "path"), [(1, "row"), (6, "tile")])
-def test_the_bits_do_not_depend_on_where_the_pages_lie(run, rows, path):
-    b = batch((900, rows), top_k=100)
+@pytest.mark.parametrize("prefix", [600, 900], ids=["pages in place", "gathered"])
+def test_the_bits_do_not_depend_on_where_the_pages_lie(run, prefix):
+    b = batch((prefix, 5), top_k=100)
     place = torch.randperm(len(b.k_cache) + 3)[: len(b.k_cache)].to(b.q.device)
     k, v = (x.new_full((len(x) + 3, *x.shape[1:]), torch.nan).index_copy_(0, place, x) for x in b[1:3])
     moved = b._replace(k_cache=k, v_cache=v, page_table=place[b.page_table])
-    assert torch.equal(run.blocks(moved, path=path), run.blocks(b, path=path))
+    assert torch.equal(run.blocks(moved, path="tile"), run.blocks(b, path="tile"))

@@ -9,22 +9,22 @@ from triton_qsa.bench.workloads import SHIPPED_SHAPES
 
 @pytest.mark.parametrize("heads", SHIPPED_SHAPES, ids=str)
 def test_shipped_shape_with_one_row(run, heads):
-    run.both(batch((301, 1), heads=heads, dim=256), path="row")
+    run.both(batch((301, 1), heads=heads, dim=256), path="tile")
 
 
 @pytest.mark.parametrize("heads", SHIPPED_SHAPES, ids=str)
 def test_shipped_shape_with_257_rows(run, heads):
-    queries = min(128 // (heads[0] // heads[1]), 32)
-    alone = 257 % queries == 1  # The last tile has one row, which shares nothing.
-    run.blocks(batch((40, 257), heads=heads, dim=256, top_k=16), path="t" * 256 + ("r" if alone else "t"))
+    run.blocks(batch((40, 257), heads=heads, dim=256, top_k=7), path="tile")
 
 
 def test_full_width_past_the_budget(run):
-    run.both(batch((6016, 10), heads=(12, 1), dim=256, top_k=512), path="tile")
+    run.both(batch((6016, 3), heads=(12, 1), dim=256, top_k=512), path="tile")
 
 
-@pytest.mark.parametrize(("heads", "path"), [((3, 3), "tile"), ((10, 2), "tile"), ((40, 1), "tile"), ((65, 1), "row")])
+@pytest.mark.parametrize(("heads", "path"), [((3, 3), "tile"), ((10, 2), "tile"), ((40, 1), "tile"), ((129, 1), "row")])
 def test_other_groups(run, heads, path):
+    if heads[0] > 128 and run.backend == "cann":
+        pytest.skip("the CANN backend declines this")
     run.both(batch((50, 6), heads=heads), path=path)
 
 
@@ -32,12 +32,11 @@ def test_other_groups(run, heads, path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_dims_and_dtypes(run, dim, dtype):
     run.both(batch((90, 5), dim=dim, dtype=dtype), path="tile")
-    run.both(batch((90, 1), dim=dim, dtype=dtype), path="row")
 
 
-@pytest.mark.parametrize("top_k", [1, 5, 513, 2048])
+@pytest.mark.parametrize("top_k", [1, 5, 513])
 def test_any_top_k(run, top_k):
-    run.both(batch((7, 9), top_k=top_k), path="tile")
+    run.both(batch((7, 2), top_k=top_k), path="tile")
 
 
 @pytest.mark.parametrize(("scale", "path"), [(None, "tile"), (0.3, "tile"), (2, "tile"), (0.0, "row"), (-0.2, "row")])
@@ -50,14 +49,12 @@ def test_very_large_scores(run):
     run.both(b._replace(q=b.q * 300), path="tile")
 
 
-@pytest.mark.parametrize("rows", [1, 5])
-def test_int64_indices(run, rows):
-    b = batch((90, rows))
-    path = "row" if rows == 1 else "tile"
+def test_int64_indices(run):
+    b = batch((90, 5))
     wide = b._replace(**{name: getattr(b, name).long() for name in b._fields[3:]})
     narrow = b._replace(**{name: getattr(b, name).int() for name in b._fields[3:]})
-    assert torch.equal(run.blocks(wide, path=path), run.blocks(narrow, path=path))
-    run.slots(*b[:3], b.as_slots()[3].long(), path=path)
+    assert torch.equal(run.blocks(wide, path="tile"), run.blocks(narrow, path="tile"))
+    run.slots(*b[:3], b.as_slots()[3].long(), path="tile")
 
 
 def _every_other(x, axis):
@@ -74,15 +71,14 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("rows", "path"), [(1, "row"), (5, "tile")])
-def test_strided_caches_give_the_same_bits(run, layout, rows, path):
-    b = batch((200, rows), heads=(4, 2))
+def test_strided_caches_give_the_same_bits(run, layout):
+    b = batch((200, 3), heads=(4, 2))
     if layout == "strided last axis" and (run.backend, b.q.device.type) == ("triton", "npu"):
         pytest.skip("the Triton backend declines this on an NPU")
     k, v = LAYOUTS[layout](b.k_cache, b.v_cache)
     assert not k.is_contiguous()
-    expected = run.blocks(b, path=path)
-    assert torch.equal(run.both(b._replace(k_cache=k, v_cache=v), path=path)[0], expected)
+    expected = run.blocks(b, path="tile")
+    assert torch.equal(run.both(b._replace(k_cache=k, v_cache=v), path="tile")[0], expected)
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

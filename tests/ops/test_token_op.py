@@ -9,8 +9,8 @@ from triton_qsa import sparse_attention
 
 @pytest.mark.parametrize("width", [1, 63, 64, 65, 2051])
 def test_unordered_slots(run, width):
-    slots = torch.stack([torch.randperm(3000)[:width] for _ in range(2)])
-    run.slots(*tensors(2, 3000), indices(slots), path="row")
+    slots = torch.stack([torch.randperm(3000)[:width] for _ in range(2)]) * 2 + 1  # Odd, so that none starts a block.
+    run.slots(*tensors(2, 6000), indices(slots), path="row")
 
 
 def test_rows_too_wide_to_plan(run):
@@ -28,7 +28,7 @@ def test_padding_between_blocks_and_before_the_tail(run):
     "odd",
     [
         [0, 1, 2, 3, 0, 1, 2, 3, -1],
-        [4, -1, -1, -1, 0, 1, 2, 3, 4],
+        [4, -1, -1, -1, 4, -1, -1, -1, 8],
         [0, -1, 2, 3, 4, 5, 6, 7, 8],
         [-1, 0, 1, 2, 4, 5, 6, 7, 8],
         [1, 2, 3, 4, 8, 9, 10, 11, -1],
@@ -36,7 +36,16 @@ def test_padding_between_blocks_and_before_the_tail(run):
         [0, 1, 2, 2, 4, 5, 6, 7, 8],
         [0, 1, 2, 3, 4, 5, 6, 7, 9],
     ],
-    ids=["block twice", "tail twice", "hole", "late start", "unaligned", "shuffled", "slot twice", "unaligned tail"],
+    ids=[
+        "block twice",
+        "partial block twice",
+        "hole",
+        "late start",
+        "unaligned",
+        "shuffled",
+        "slot twice",
+        "unaligned tail",
+    ],
 )
 def test_a_row_without_clean_blocks_alone_leaves_the_tile(run, odd):
     clean = list(range(9))

@@ -29,11 +29,12 @@ def decline(case: Case) -> str | None:
 
 
 def configure(case: Case) -> TileConfig:
-    return default_config(case.group)
+    return default_config(case.group, case.device.type)
 
 
 def run(problem: Problem) -> tuple[Tensor, Tensor]:
-    out, lse, tiled = _launchers().attend(problem, default_config(problem.q.shape[1] // problem.k_cache.shape[2]))
+    config = default_config(problem.q.shape[1] // problem.k_cache.shape[2], problem.q.device.type)
+    out, lse, tiled = _launchers().attend(problem, config)
     if (calls := _recording.get()) is not None:
         calls.append(tiled)
     return out, lse

@@ -69,10 +69,11 @@ def make_blocks(
     return Blocks(indices, page_table, request_ids, torch.cat(positions), 4)
 
 
-def page_window(indices: Tensor, positions: Tensor) -> Blocks:
-    """Recorded selections of one request, over pages in no order."""
-    pages = int(positions.max()) // PAGE_SIZE + 1
+def page_window(indices: Tensor, positions: Tensor, copies: int = 1) -> Blocks:
+    """One request's recorded selections, over pages in no order. Copies stand for the rest of its chunk."""
+    pages = max(int(positions.max()), 0) // PAGE_SIZE + 1
     page_table = torch.randperm(pages, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None]
+    indices, positions = indices.repeat(copies, 1), positions.repeat(copies)
     return Blocks(indices, page_table, torch.zeros_like(positions, dtype=torch.int32), positions, 4)
 
 

@@ -39,7 +39,7 @@ class Trial:
 def trials(on_accelerator: bool, full: bool) -> Iterator[Trial]:
     """The interpreter takes seconds over one tile of full width, so it gets few rows."""
     for selection in ("blocks", "slots"):
-        yield Trial(selection, (24, 2), (Request(6016, 257 if on_accelerator else 10),))
+        yield Trial(selection, (24, 2), (Request(6016, 257 if on_accelerator else 8),))
     for heads in SHIPPED_SHAPES[1:]:
         if on_accelerator:
             yield Trial("blocks", heads, (Request(6016, 1000), Request(5, 257)))
@@ -47,7 +47,8 @@ def trials(on_accelerator: bool, full: bool) -> Iterator[Trial]:
             yield Trial("blocks", heads, (Request(99, 5), Request(5, 5)), top_k=16)
     top_k = 512 if on_accelerator else 16
     yield Trial("blocks", (12, 1), (Request(301, 10),), top_k=top_k, dtype=torch.float16)
-    yield Trial("blocks", (24, 2), (Request(3001, 1), Request(70, 1)), "row", top_k)
+    yield Trial("blocks", (12, 1), (Request(1001, 1000 if on_accelerator else 4),))  # Pages are read in place.
+    yield Trial("slots", (12, 1), (Request(3001, 4),))  # The union is split over cores.
     yield Trial("scattered", (24, 2), (Request(3001, 3),), "row", top_k)
     if full:
         for selection in ("blocks", "slots"):

@@ -6,16 +6,20 @@ from functools import cache
 DIMS = (64, 128, 256)
 MAX_INDEX = 2**30
 MAX_TILE_ROWS = 128  # (query, head) rows whose fp32 accumulator, at dimension 256, fills Ascend's L0C.
-MAX_QUERIES = 32  # The bits of a mask.
+MAX_QUERIES = 31  # The bits of a mask, less one that the plan needs.
+SORT_SIZES = (512, 1024, 2048)  # Blocks in a row. Wider rows take the row path.
+STEP_TOKENS = 64  # Gathered or multiplied at a time. The cube reads pages in place if they hold at least as many.
 
 
 @dataclass(frozen=True)
 class TileConfig:
-    queries: int  # Neighbouring rows in a tile. With fewer than 2, every row takes the row path.
+    queries: int  # The most rows in a tile. With none, every row takes the row path.
+    max_share: float  # The largest union worth a tile, as a share of its rows' lists laid end to end.
+    max_context: float = 2.0  # The longest context to read whole, as a multiple of a row's selection.
     segment: int = 512  # Tokens of a union that go through the pipeline at a time.
-    max_share: float = 0.9  # The largest union worth a tile, as a share of its rows' lists laid end to end.
 
 
 @cache
-def default_config(group: int) -> TileConfig:
-    return TileConfig(queries=min(MAX_TILE_ROWS // group, MAX_QUERIES))
+def default_config(group: int, device_type: str) -> TileConfig:
+    """Ascend pays by the copy, so there a tile's gather of whole blocks beats the row path even with no sharing."""
+    return TileConfig(min(MAX_TILE_ROWS // group, MAX_QUERIES), max_share=0.9 if device_type == "cuda" else 1.0)

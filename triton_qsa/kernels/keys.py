@@ -1,12 +1,15 @@
-"""The plan's first half: each row's selection becomes a sorted list of keys.
+"""The plan's first half: each row's selection becomes a sorted list of keys, and a tail.
 
-A key stands for a block, whole or partial, by its last selected token: a logical position in the block op, a
-slot in the token op. A causal tail is thus one more key. A row that keys can't describe exactly gets none, which
-leaves it to the row path.
+A block, whole or partial, is named by its last selected token: a logical position in the block op, a slot in the
+token op. Its key is `token * 32 + FIRST_KEY`, and the low five bits are left for a row's number in its tile. Read as
+fp32, every key is a positive normal number, and these order as their bits do. So the chip's float sort handles
+31-bit keys exactly.
 
-A key is `token * 32 + FIRST_KEY`, and the low five bits are left for a row's number in its tile. Read as fp32,
-every key is a positive normal number, and these order as their bits do. So the chip's float sort and float
-comparisons handle 31-bit keys exactly.
+    keys    [rows, BLOCKS]  Ascending, as fp32.
+    counts  [rows]          How many of them are in use.
+    tails   [rows]          The slot of the last token of the row's causal tail, or -1.
+
+A row that these can't describe exactly gets no key and no tail, which leaves it to the row path.
 """
 
 import triton
@@ -18,100 +21,103 @@ from triton_qsa.kernels.target import sort
 FIRST_KEY = tl.constexpr(0x00800000)
 NO_KEY = tl.constexpr(0x7F000000)
 MAX_TOKENS = tl.constexpr((0x7F000000 - 0x00800000) // 32)  # 66 million
-KEY_PADDING = tl.constexpr(256)  # Room after a row's blocks for its tail, and for reading ahead.
 
 
 @triton.jit
-def as_float(keys: tl.tensor) -> tl.tensor:
-    return keys.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def sort_keys(keys: tl.tensor) -> tl.tensor:
-    return sort(as_float(keys)).to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def _store_keys(
-    keys: tl.tensor, counts: tl.tensor, row: tl.tensor, tokens: tl.tensor, tail: tl.tensor, faults: tl.tensor
+def _store_row(
+    keys: tl.tensor, counts: tl.tensor, tails: tl.tensor, row: tl.tensor,
+    tokens: tl.tensor, used: tl.tensor, tail: tl.tensor, fits: tl.tensor,
 ) -> None:
-    """Stores one row's keys, ascending, then NO_KEY. `tokens` and the scalar `tail` are negative where unused."""
     BLOCKS: tl.constexpr = tokens.shape[0]
     lane = tl.arange(0, BLOCKS)
-    ordered = sort_keys(tl.where(below(tokens, 0), NO_KEY, tokens * 32 + FIRST_KEY))
-    previous = tl.where(lane == 0, 0, take(ordered, tl.maximum(lane - 1, 0)))
-    used = (ordered != NO_KEY).to(tl.float32)
-    tail_key = tl.where(tail < 0, NO_KEY, tail * 32 + FIRST_KEY)
+    ordered = sort(tl.where(used, tokens * 32 + FIRST_KEY, NO_KEY).to(tl.float32, bitcast=True))
+    tl.store(keys + row * BLOCKS + lane, ordered)
 
-    # A mask can't count a block twice.
-    faults += tl.sum(tl.where((ordered == previous) | (ordered == tail_key), used, 0.0))
-    floor = tl.where(faults > 0, NO_KEY, 0)
-    count = tl.where(faults > 0, 0, tl.sum(used).to(tl.int32) + tl.where(tail < 0, 0, 1))
-
-    # Inserting the tail moves the keys above it up one place.
-    merged = tl.maximum(previous, tl.minimum(ordered, tail_key))
-    largest = tl.maximum(take(ordered, tl.full([KEY_PADDING], BLOCKS - 1, tl.int32)), tail_key)
-    extra = tl.arange(0, KEY_PADDING)
-    keys += row * (BLOCKS + KEY_PADDING)
-    tl.store(keys + lane, tl.maximum(merged, floor))
-    tl.store(keys + BLOCKS + extra, tl.maximum(tl.where(extra == 0, largest, NO_KEY), floor))
-    tl.store(counts + row, count)
+    # A mask can't count a block twice. Without such a repeat, only the first key and the padding equal the key before.
+    count = tl.sum(used.to(tl.float32)).to(tl.int32)
+    repeats = tl.sum((ordered == tl.gather(ordered, tl.maximum(lane - 1, 0), 0)).to(tl.float32)).to(tl.int32)
+    fits &= repeats == tl.maximum(BLOCKS - count, 1)
+    tl.store(counts + row, tl.where(fits, count, 0))
+    tl.store(tails + row, tl.where(fits, tail, -1))
 
 
-@triton.jit(do_not_specialize=["block_indices", "request_ids", "positions", "rows", "top_k", "row_stride",
-                               "requests", "table_tokens"])
+@triton.jit(do_not_specialize=["block_indices", "positions", "rows", "top_k", "row_stride", "requests", "request_ids",
+                               "page_table", "table_stride", "table_width", "page_shift", "pool_pages"])
 def block_keys_kernel(
-    keys: tl.tensor, counts: tl.tensor, block_indices: tl.tensor, request_ids: tl.tensor, positions: tl.tensor,
-    rows: tl.tensor, top_k: tl.tensor, row_stride: tl.tensor, requests: tl.tensor, table_tokens: tl.tensor,
-    BLOCKS: tl.constexpr,
+    keys: tl.tensor, counts: tl.tensor, tails: tl.tensor, block_indices: tl.tensor,
+    rows: tl.tensor, top_k: tl.tensor, row_stride: tl.tensor, requests: tl.tensor,
+    positions: tl.tensor, request_ids: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor,
+    table_width: tl.tensor, page_shift: tl.tensor, pool_pages: tl.tensor, BLOCKS: tl.constexpr,
 ) -> None:
     """Keys from logical blocks. A program loops over rows, and sorts each in one vector of BLOCKS >= top_k."""
     lane = tl.arange(0, BLOCKS)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         request = tl.load(request_ids + row)
         position = tl.load(positions + row)
-        known = (request >= 0) & (request < requests) & (position >= 0)
-        known &= position < tl.minimum(table_tokens, MAX_TOKENS)
-        last = tl.where(known, position, -1).to(tl.int32)
+        known = (request >= 0) & (request < requests) & (position >= 0) & (position < MAX_TOKENS)
+        known &= (position >> page_shift) < table_width
+        last = tl.where(known, position, 0).to(tl.int32)
+        page = tl.load(page_table + tl.where(known, request, 0).to(tl.int64) * table_stride + (last >> page_shift))
+        tail = (page.to(tl.int32) << page_shift) + (last & ((1 << page_shift) - 1))
+        has_tail = last % 4 != 3
+        known &= ~has_tail | ((page >= 0) & (page < pool_pages))
 
-        blocks = narrow(tl.load(block_indices + tl.cast(row, tl.int64) * row_stride + lane, lane < top_k, -1))
-        tokens = tl.where(below(blocks, (last + 1) // 4), blocks, -1) * 4 + 3
-        _store_keys(keys, counts, row, tokens, tl.where(last % 4 == 3, -1, last), 0.0)
+        blocks = tl.load(block_indices + tl.cast(row, tl.int64) * row_stride + lane, lane < top_k, -1)
+        size = blocks.to(tl.float32)  # Exact for every complete block.
+        complete = (size >= 0) & (size < ((last + 1) // 4).to(tl.float32))
+        _store_row(keys, counts, tails, row, blocks.to(tl.int32) * 4 + 3, complete, tl.where(has_tail, tail, -1), known)
 
 
 @triton.jit
 def _find_blocks(slots: tl.tensor, limit: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each four columns' last slot, and how many fours aren't the start of an aligned block followed by padding."""
     column = tl.arange(0, slots.shape[0] // 4) * 4
-    first = take(slots, column)
-    fits = (first == -1) | (((first & 3) == 0) & below(first + 3, limit))
+    first = narrow(take(slots, column))
     last = first
+    gaps = first & 0
     for i in tl.static_range(1, 4):
         slot = take(slots, column + i)
-        fits &= (slot == -1) | ((slot == first + i) & (slot == last + 1) & (first != -1))
-        last = tl.maximum(last, slot)
+        padding = below(slot, 0)
+        gaps |= tl.where(padding, 0, (slot - (first + i)) | (slot - (last + 1)))
+        last = tl.where(padding, last, slot)
+    fits = (gaps == 0) & ((last == -1) | (((first & 3) == 0) & below(first + 3, limit)))
     return last, tl.sum(tl.where(fits, 0.0, 1.0))
+
+
+@triton.jit
+def _load_slots(slots: tl.tensor, count: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, COLUMNS)
+    loaded = tl.load(slots + column, column < count, -1)
+    if loaded.dtype == tl.int64:
+        loaded = narrow(loaded)
+    return loaded
 
 
 @triton.jit(do_not_specialize=["token_slots", "rows", "width", "row_stride", "pool_slots"])
 def slot_keys_kernel(
-    keys: tl.tensor, counts: tl.tensor, token_slots: tl.tensor,
-    rows: tl.tensor, width: tl.tensor, row_stride: tl.tensor, pool_slots: tl.tensor,
-    BLOCKS: tl.constexpr,
+    keys: tl.tensor, counts: tl.tensor, tails: tl.tensor, token_slots: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, row_stride: tl.tensor, pool_slots: tl.tensor, BLOCKS: tl.constexpr,
 ) -> None:
     """Keys from plain slots, for `width // 4 <= BLOCKS`. The `width % 4` last columns are the row's tail."""
     PIECE: tl.constexpr = 512  # Blocks found at a time, as the widest rows' slots don't fit in UB.
     block = tl.arange(0, BLOCKS)
-    column = tl.arange(0, PIECE * 4)
-    extra = tl.arange(0, 64)
     whole = width // 4 * 4
     limit = tl.minimum(pool_slots, MAX_TOKENS)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         slots = token_slots + tl.cast(row, tl.int64) * row_stride
-        tail, faults = _find_blocks(narrow(tl.load(slots + whole + extra, extra < width - whole, -1)), limit)
-        tokens = tl.full([BLOCKS], -1, tl.int32)
-        for start in range(0, whole, PIECE * 4):
-            found, misfits = _find_blocks(narrow(tl.load(slots + start + column, column < whole - start, -1)), limit)
-            tokens = tl.where((block & -PIECE) == start // 4, take(found, block & (PIECE - 1)), tokens)
-            faults += misfits
-        _store_keys(keys, counts, row, tokens, tl.max(tail), faults)
+        tokens, misfits = _find_blocks(_load_slots(slots, whole, PIECE * 4), limit)
+        if BLOCKS > PIECE:
+            tokens = tl.where(below(block, PIECE), take(tokens, block & (PIECE - 1)), -1)
+            for start in range(PIECE * 4, whole, PIECE * 4):
+                found, more = _find_blocks(_load_slots(slots + start, whole - start, PIECE * 4), limit)
+                tokens = tl.where((block & -PIECE) == start // 4, take(found, block & (PIECE - 1)), tokens)
+                misfits += more
+
+        # The same test for the tail, on the scalar unit: a vector would take as long as for all the blocks.
+        tail = tl.full([], -1, tl.int64)
+        fits = misfits == 0
+        for i in range(width - whole):
+            slot = tl.load(slots + whole + i).to(tl.int64)
+            fits &= (slot < 0) | ((slot % 4 == i) & ((i == 0) | ((slot == tail + 1) & (tail >= 0))) & ((slot | 3) < limit))
+            tail = tl.maximum(tail, slot)
+        _store_row(keys, counts, tails, row, tokens, tokens != -1, tail.to(tl.int32), fits)

@@ -48,8 +48,8 @@ def row_kernel(
     page_table: tl.tensor, request_ids: tl.tensor, positions: tl.tensor, block_size: tl.tensor,
     requests: tl.tensor, table_width: tl.tensor, table_stride: tl.tensor, table_page_size: tl.tensor,
     q_row_stride: tl.tensor, q_head_stride: tl.tensor, page_size: tl.tensor,
-    k_page_stride: tl.tensor, k_slot_stride: tl.tensor, k_head_stride: tl.tensor, k_dim_stride: tl.tensor,
-    v_page_stride: tl.tensor, v_slot_stride: tl.tensor, v_head_stride: tl.tensor, v_dim_stride: tl.tensor,
+    k_page_gap: tl.tensor, k_slot_stride: tl.tensor, k_head_stride: tl.tensor, k_dim_stride: tl.tensor,
+    v_page_gap: tl.tensor, v_slot_stride: tl.tensor, v_head_stride: tl.tensor, v_dim_stride: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
     """A program loops over the (row, KV head) pairs that aren't `done`, HEADS query heads at a time.
@@ -95,8 +95,8 @@ def row_kernel(
                 inside = below(slots, pool_slots)
                 valid = (slots != -1) & inside
                 slots = tl.where(valid, slots, 0)
-                k_at = slot_offsets(slots, page_size, k_page_stride, k_slot_stride) + kv_head * k_head_stride
-                v_at = slot_offsets(slots, page_size, v_page_stride, v_slot_stride) + kv_head * v_head_stride
+                k_at = slot_offsets(slots, page_size, k_page_gap, k_slot_stride) + kv_head * k_head_stride
+                v_at = slot_offsets(slots, page_size, v_page_gap, v_slot_stride) + kv_head * v_head_stride
                 keys = tl.load(k_cache + k_at[:, None] + strided(DIM, k_dim_stride)[None, :])
                 values = tl.load(v_cache + v_at[:, None] + strided(DIM, v_dim_stride)[None, :])
                 values = tl.where(valid[:, None], values, tl.zeros_like(values))

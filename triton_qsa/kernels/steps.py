@@ -42,9 +42,9 @@ def strided(COUNT: tl.constexpr, stride: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def slot_offsets(slots: tl.tensor, page_size: tl.tensor, page_stride: tl.tensor, slot_stride: tl.tensor) -> tl.tensor:
-    """Where each slot starts in a cache, in elements. A large pool needs all 64 bits."""
-    return (slots // page_size).to(tl.int64) * page_stride + (slots % page_size).to(tl.int64) * slot_stride
+def slot_offsets(slots: tl.tensor, page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor) -> tl.tensor:
+    """Where each slot starts in a cache whose pages lie `page_gap` elements apart. A large pool needs all 64 bits."""
+    return slots.to(tl.int64) * slot_stride + (slots // page_size).to(tl.int64) * page_gap
 
 
 @triton.jit

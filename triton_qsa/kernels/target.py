@@ -41,8 +41,8 @@ else:
 
 
 if ASCEND:
-    PLAN_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = 2, 1
-    PLAN_OPTIONS: dict[str, Any] = {"multibuffer": False}
+    VECTOR_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = 2, 1
+    VECTOR_OPTIONS: dict[str, Any] = {"multibuffer": False}
     ROW_OPTIONS: dict[str, Any] = {"multibuffer": False}
     # The tile kernel orders its cores itself, and shares its loops between the vector cores where it can.
     TILE_OPTIONS: dict[str, Any] = {
@@ -67,8 +67,8 @@ if ASCEND:
         ascend.sync_block_wait("cube", "vector", 1)
 
 else:
-    PLAN_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = (1, 1) if interpreting() else (4, 8)
-    PLAN_OPTIONS = {"num_warps": 8}
+    VECTOR_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = (1, 1) if interpreting() else (4, 8)
+    VECTOR_OPTIONS = {"num_warps": 8}
     ROW_OPTIONS = {"num_warps": 4, "num_stages": 2}
     TILE_OPTIONS = {"num_warps": 8, "num_stages": 1}
 

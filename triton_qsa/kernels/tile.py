@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.target import rendezvous
+from triton_qsa.kernels.target import VECTOR_CORES, rendezvous, vector_core
 from triton_qsa.kernels.tile_stages import (
+    STEP,
     accumulate,
     expand_masks,
     finish,
@@ -22,26 +23,39 @@ DRAIN = tl.constexpr(5)  # Beats after a segment's gathering until its tile's re
 
 @triton.jit
 def _locate(
-    work: tl.tensor, lengths: tl.tensor, kv_heads: tl.tensor, segments: tl.tensor, SEGMENT: tl.constexpr
+    work: tl.tensor, lengths: tl.tensor, paged: tl.tensor, kv_heads: tl.tensor, segments: tl.tensor,
+    SEGMENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A piece of work's tile, KV head and segment, and how many blocks of the union remain from there on."""
-    job = work // segments
-    segment = work % segments
-    tile = job // kv_heads
-    return tile, job % kv_heads, segment, tl.load(lengths + tile) - segment * (SEGMENT // 4)
+    """Of a segment: its KV head, its first entry, the blocks that remain from there on, and if it is whole pages."""
+    pair = tl.maximum(work, 0) // segments
+    tile = pair // kv_heads
+    start = work % segments * (SEGMENT // 4)
+    blocks = tl.where(work == IDLE, 0, tl.load(lengths + tile) - start)
+    in_place = start + SEGMENT // 4 <= tl.load(paged + tile)
+    return (pair % kv_heads).to(tl.int64), tile * segments * (SEGMENT // 4) + start, blocks, in_place
 
 
-@triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "segments",
+@triton.jit
+def _queries_of(
+    work: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, kv_heads: tl.tensor, segments: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first row of a segment's tile, and how many it has."""
+    first = work // segments // kv_heads * tile_rows
+    return first.to(tl.int64), tl.minimum(rows - first, tile_rows)
+
+
+@triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "segments", "splits",
                                "page_size"])
 def tile_kernel(
     out: tl.tensor, lse: tl.tensor, done: tl.tensor, q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
-    entries: tl.tensor, members: tl.tensor, lengths: tl.tensor,
+    entries: tl.tensor, members: tl.tensor, lengths: tl.tensor, paged: tl.tensor,
     packed_q: tl.tensor, packed_k: tl.tensor, packed_v: tl.tensor, one_hot: tl.tensor, bias: tl.tensor,
-    scores: tl.tensor, weights: tl.tensor, stats: tl.tensor, partial: tl.tensor, acc: tl.tensor,
+    scores: tl.tensor, weights: tl.tensor, partial: tl.tensor, stats: tl.tensor, acc: tl.tensor,
+    old_stats: tl.tensor, old_acc: tl.tensor,
     scale: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, group: tl.tensor, kv_heads: tl.tensor,
-    segments: tl.tensor, q_row_stride: tl.tensor, q_head_stride: tl.tensor, page_size: tl.tensor,
-    k_page_stride: tl.tensor, k_slot_stride: tl.tensor, k_head_stride: tl.tensor, k_dim_stride: tl.tensor,
-    v_page_stride: tl.tensor, v_slot_stride: tl.tensor, v_head_stride: tl.tensor, v_dim_stride: tl.tensor,
+    segments: tl.tensor, splits: tl.tensor, q_row_stride: tl.tensor, q_head_stride: tl.tensor, page_size: tl.tensor,
+    k_page_gap: tl.tensor, k_slot_stride: tl.tensor, k_head_stride: tl.tensor, k_dim_stride: tl.tensor,
+    v_page_gap: tl.tensor, v_slot_stride: tl.tensor, v_head_stride: tl.tensor, v_dim_stride: tl.tensor,
     ROWS: tl.constexpr, LANES: tl.constexpr, HEADS: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
     """One program per cube core loops over (tile, KV head) jobs and streams each union through a pipeline.
@@ -54,81 +68,96 @@ def tile_kernel(
     In one beat the six stages work on six consecutive segments, across tiles, so the cube and the vector cores
     are busy at once. Scratch has two banks. Every stage reads the bank written in the last beat and writes the
     other, so one rendezvous per beat is all the ordering that the cores need. Only `stats` is read later than
-    that, and has four banks.
+    that, and has four banks. `old_stats` and `old_acc` are `stats` and `acc` again: were they read through the
+    pointer that they are written through, Ascend's compiler would stall every load behind the stores.
+
+    A segment of whole pages isn't gathered, as the cube reads it in place. With `splits` > 1, a job is a share of
+    a union, and `out`, `lse` and `done` have a leading axis of splits.
     """
     program = tl.program_id(0)
     programs = tl.num_programs(0)
-    jobs = tl.cdiv(rows, tile_rows) * kv_heads
+    jobs = tl.cdiv(rows, tile_rows) * kv_heads * splits
     one_hot += program * ROWS * LANES
     stats += program * 4 * 3 * ROWS
+    old_stats += program * 4 * 3 * ROWS
+    query_bits = 1 << tl.arange(0, LANES)
     mark_queries(one_hot, group, ROWS, LANES)
 
+    # Each stage's work is the number of a segment. Its age is how many segments of its job came before it.
     beat = 0
-    to_score = IDLE
-    to_weigh = IDLE
-    to_mix = IDLE
-    to_accumulate = IDLE
-    to_finish = IDLE
+    to_score, to_weigh, to_mix, to_accumulate, to_finish = IDLE, IDLE, IDLE, IDLE, IDLE
+    score_age, weigh_age, mix_age, accumulate_age = 0, 0, 0, 0
     for job in range(program, jobs + programs, programs):
-        length = tl.load(lengths + tl.minimum(job, jobs - 1) // kv_heads)
-        for index in range(tl.where(job < jobs, tl.cdiv(length, SEGMENT // 4), DRAIN)):
-            to_gather = tl.where(job < jobs, job * segments + index, IDLE)
+        pair = tl.minimum(job, jobs - 1) // splits
+        needed = tl.cdiv(tl.load(lengths + pair // kv_heads), SEGMENT // 4)
+        each = tl.cdiv(needed, splits)
+        first = job % splits * each
+        for age in range(tl.where(job < jobs, tl.minimum(each, needed - first), DRAIN)):
+            to_gather = tl.where(job < jobs, pair * segments + first + age, IDLE)
+            gather_age = tl.where(job < jobs, age, 0)
             new = program * 2 + beat % 2
             old = program * 2 + (beat + 1) % 2
 
             # Always true. Without a branch that holds both cube and vector work, AscendNPU-IR 1.2 pipelines this
             # loop once more, and silently drops the rendezvous.
             if beat >= 0:
-                if to_score != IDLE:
-                    tile, head, segment, blocks = _locate(to_score, lengths, kv_heads, segments, SEGMENT)
-                    score(scores + new * ROWS * SEGMENT, packed_q + old * ROWS * DIM, packed_k + old * SEGMENT * DIM,
-                          one_hot, bias + old * LANES * SEGMENT, blocks, ROWS, LANES, SEGMENT, DIM)
+                head, at, blocks, in_place = _locate(to_score, lengths, paged, kv_heads, segments, SEGMENT)
+                if blocks > 0:
+                    target = scores + new * ROWS * SEGMENT
+                    queries = packed_q + old * ROWS * DIM
+                    masks = bias + old * LANES * SEGMENT
+                    if in_place:
+                        score(target, queries, one_hot, masks, blocks, k_cache + head * k_head_stride, entries + at,
+                              page_size, k_page_gap, k_slot_stride, k_dim_stride, ROWS, LANES, SEGMENT, DIM)
+                    else:
+                        score(target, queries, one_hot, masks, blocks, packed_k + old * SEGMENT * DIM,
+                              None, 0, 0, 0, 0, ROWS, LANES, SEGMENT, DIM)
 
-                if to_mix != IDLE:
-                    tile, head, segment, blocks = _locate(to_mix, lengths, kv_heads, segments, SEGMENT)
-                    mix(partial + new * ROWS * DIM, weights + old * ROWS * SEGMENT, packed_v + old * SEGMENT * DIM,
-                        blocks, ROWS, SEGMENT, DIM)
+                head, at, blocks, in_place = _locate(to_mix, lengths, paged, kv_heads, segments, SEGMENT)
+                if blocks > 0:
+                    if in_place:
+                        mix(partial + new * ROWS * DIM, weights + old * ROWS * SEGMENT, blocks,
+                            v_cache + head * v_head_stride, entries + at,
+                            page_size, v_page_gap, v_slot_stride, v_dim_stride, ROWS, SEGMENT, DIM)
+                    else:
+                        mix(partial + new * ROWS * DIM, weights + old * ROWS * SEGMENT, blocks,
+                            packed_v + old * SEGMENT * DIM, None, 0, 0, 0, 0, ROWS, SEGMENT, DIM)
 
-                if to_gather != IDLE:
-                    tile, head, segment, blocks = _locate(to_gather, lengths, kv_heads, segments, SEGMENT)
-                    at = (tile * segments + segment) * (SEGMENT // 4)
-                    gather_blocks(packed_k + new * SEGMENT * DIM, k_cache + head.to(tl.int64) * k_head_stride,
-                                  entries + at, blocks, page_size, k_page_stride, k_slot_stride, k_dim_stride,
-                                  SEGMENT, DIM)
-                    expand_masks(bias + new * LANES * SEGMENT, entries + at, members + at, blocks, LANES, SEGMENT)
-                    if segment < 2:  # From then on both banks hold the tile's queries.
-                        first = (tile * tile_rows).to(tl.int64) * q_row_stride + (head * group).to(tl.int64) * q_head_stride
-                        gather_queries(packed_q + new * ROWS * DIM, q + first,
-                                       tl.minimum(rows - tile * tile_rows, tile_rows), group,
-                                       q_row_stride, q_head_stride, HEADS, DIM)
+                # The vector stages take turns, part by part, so that the gathers' copies hide the others' arithmetic.
+                k_head, k_at, k_blocks, k_in_place = _locate(to_gather, lengths, paged, kv_heads, segments, SEGMENT)
+                v_head, v_at, v_blocks, v_in_place = _locate(to_weigh, lengths, paged, kv_heads, segments, SEGMENT)
+                for part in range(vector_core(), SEGMENT // STEP, VECTOR_CORES):
+                    if k_blocks * 4 > part * STEP:
+                        expand_masks(bias + new * LANES * SEGMENT, entries + k_at, members + k_at, query_bits, part,
+                                     SEGMENT)
+                    if v_blocks > 0:
+                        weigh(weights + new * ROWS * SEGMENT, stats + beat % 4 * 3 * ROWS,
+                              scores + old * ROWS * SEGMENT, old_stats + (beat - 1) % 4 * 3 * ROWS,
+                              part, v_blocks, weigh_age == 0, scale, ROWS, SEGMENT)
+                    if (k_blocks * 4 > part * STEP) & ~k_in_place:
+                        gather_blocks(packed_k + new * SEGMENT * DIM, k_cache + k_head * k_head_stride,
+                                      entries + k_at, part, page_size, k_page_gap, k_slot_stride, k_dim_stride, DIM)
+                    if to_accumulate != IDLE:
+                        accumulate(acc + new * ROWS * DIM, old_acc + old * ROWS * DIM, partial + old * ROWS * DIM,
+                                   old_stats + (beat - 2) % 4 * 3 * ROWS, part, accumulate_age == 0,
+                                   ROWS, SEGMENT, DIM)
+                    if (v_blocks * 4 > part * STEP) & ~v_in_place:
+                        gather_blocks(packed_v + new * SEGMENT * DIM, v_cache + v_head * v_head_stride,
+                                      entries + v_at, part, page_size, v_page_gap, v_slot_stride, v_dim_stride, DIM)
 
-                if to_weigh != IDLE:
-                    tile, head, segment, blocks = _locate(to_weigh, lengths, kv_heads, segments, SEGMENT)
-                    at = (tile * segments + segment) * (SEGMENT // 4)
-                    gather_blocks(packed_v + new * SEGMENT * DIM, v_cache + head.to(tl.int64) * v_head_stride,
-                                  entries + at, blocks, page_size, v_page_stride, v_slot_stride, v_dim_stride,
-                                  SEGMENT, DIM)
-                    weigh(weights + new * ROWS * SEGMENT, stats + beat % 4 * 3 * ROWS, scores + old * ROWS * SEGMENT,
-                          stats + (beat - 1) % 4 * 3 * ROWS, blocks, tile_rows * group, segment == 0, scale,
-                          ROWS, SEGMENT)
-
-                if to_accumulate != IDLE:
-                    accumulate(acc + new * ROWS * DIM, acc + old * ROWS * DIM, partial + old * ROWS * DIM,
-                               stats + (beat - 2) % 4 * 3 * ROWS, tile_rows * group, to_accumulate % segments == 0,
-                               ROWS, DIM)
-
-                if to_finish != IDLE:
-                    tile, head, segment, blocks = _locate(to_finish, lengths, kv_heads, segments, SEGMENT)
-                    if blocks <= SEGMENT // 4:
-                        pair = (tile * tile_rows * kv_heads + head).to(tl.int64)
-                        finish(out + pair * group * DIM, lse + pair * group, done + pair, acc + old * ROWS * DIM,
-                               stats + (beat - 3) % 4 * 3 * ROWS, tl.minimum(rows - tile * tile_rows, tile_rows),
-                               group, kv_heads, scale, ROWS, HEADS, DIM)
+                if (to_gather != IDLE) & (gather_age < 2):  # From then on both banks hold the tile's queries.
+                    row, count = _queries_of(to_gather, rows, tile_rows, kv_heads, segments)
+                    gather_queries(packed_q + new * ROWS * DIM, q + row * q_row_stride + k_head * group * q_head_stride,
+                                   count, group, q_row_stride, q_head_stride, HEADS, DIM)
+                if (to_finish != IDLE) & (accumulate_age == 0):  # The segment after it is another job's.
+                    row, count = _queries_of(to_finish, rows, tile_rows, kv_heads, segments)
+                    total = tl.cdiv(tl.load(lengths + to_finish // segments // kv_heads), SEGMENT // 4)
+                    split = to_finish % segments // tl.cdiv(total, splits)
+                    result = (split * rows + row) * kv_heads + to_finish // segments % kv_heads
+                    finish(out + result * group * DIM, lse + result * group, done + result, old_acc + old * ROWS * DIM,
+                           old_stats + (beat - 3) % 4 * 3 * ROWS, count, group, kv_heads, scale, ROWS, HEADS, DIM)
 
             rendezvous()
             beat += 1
-            to_finish = to_accumulate
-            to_accumulate = to_mix
-            to_mix = to_weigh
-            to_weigh = to_score
-            to_score = to_gather
+            to_finish, to_accumulate, to_mix, to_weigh, to_score = to_accumulate, to_mix, to_weigh, to_score, to_gather
+            accumulate_age, mix_age, weigh_age, score_age = mix_age, weigh_age, score_age, gather_age

@@ -1,121 +1,145 @@
-"""The plan's second half: the sorted keys of a tile's rows merge into one list, with a mask of rows per entry."""
+"""The plan's second half: the keys of a tile's rows become one list of entries, with a mask of rows for each."""
 
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.keys import FIRST_KEY, KEY_PADDING, NO_KEY, sort_keys
-from triton_qsa.kernels.steps import HUGE_INDEX, below, narrow, shift_right, take
-from triton_qsa.kernels.target import sort
-
-ROUND = tl.constexpr(2048)  # Keys merged at a time. Its temporaries fill most of Ascend's UB.
-TABLE_WINDOW = tl.constexpr(1024)  # Pages looked up at a time.
+from triton_qsa.kernels.entries import PIECE, STEP_BLOCKS, append_tails, store_entries
+from triton_qsa.kernels.keys import FIRST_KEY
+from triton_qsa.kernels.merge import SIGN, merge, next_keys, share_round
+from triton_qsa.kernels.steps import HUGE_INDEX, narrow, take
 
 
 @triton.jit
-def _merge(keys: tl.tensor, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """From keys tagged with their rows: the distinct tokens in order, a bit for each row that has one, their number."""
-    lane = tl.arange(0, ROUND)
-    keys = sort_keys(keys)
-    tokens = shift_right(keys - FIRST_KEY, 5)
-    members = take(1 << tl.arange(0, 32), keys & 31)
-
-    # Equal tokens are neighbours, so doubling steps collect all of a token's rows in its first key.
-    for doubling in tl.static_range(5):
-        if (1 << doubling) < LANES:
-            ahead = tl.minimum(lane + (1 << doubling), ROUND - 1)
-            members |= tl.where(take(tokens, ahead) == tokens, take(members, ahead), 0)
-    first = ((take(tokens, tl.maximum(lane - 1, 0)) != tokens) | (lane == 0)) & below(keys, NO_KEY)
-
-    # Ascend has no scatter on chip, so a second sort moves the first keys to the front.
-    source = sort(tl.where(first, lane.to(tl.float32), ROUND - 1.0)).to(tl.int32)
-    return take(tokens, source), take(members, source), tl.sum(first.to(tl.float32)).to(tl.int32)
+def _line(page_table: tl.tensor, request: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    return page_table + request.to(tl.int64) * stride
 
 
 @triton.jit
-def _look_up(
-    tokens: tl.tensor, count: tl.tensor, table: tl.tensor, table_width: tl.tensor, pool_pages: tl.tensor,
-    page_shift: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The slots of the first `count` logical tokens, and whether a page of theirs is outside the pool.
+def _find_members(
+    blocks: tl.tensor, keys: tl.tensor, counts: tl.tensor, positions: tl.tensor, rows: tl.tensor, BLOCKS: tl.constexpr
+) -> tl.tensor:
+    """Which rows selected each of some logical blocks, by a binary search in each row's keys.
 
-    The request's line of the page table comes on chip in windows, as a load per token would be a scalar loop.
+    A row that skipped n of its blocks has block b at one of the places b - n to b. Within the budget, n is 0.
     """
-    used = below(tl.arange(0, ROUND), count)
-    logical = shift_right(tokens, page_shift)
-    lowest = tl.min(logical)
-    highest = tl.max(tl.where(used, logical, 0))
-    column = tl.arange(0, TABLE_WINDOW)
-    pages = tl.zeros([ROUND], tl.int32)
-    for start in range(lowest, highest + 1, TABLE_WINDOW):
-        window = narrow(tl.load(table + start + column, column < table_width - start, -1))
-        found = take(window, tl.minimum(tl.maximum(logical - start, 0), TABLE_WINDOW - 1))
-        pages = tl.where(below(logical, start), pages, found)
-    outside = used & ((pages == -1) | ~below(pages, pool_pages))
-    return (pages << page_shift) + (tokens & ((1 << page_shift) - 1)), tl.sum(outside.to(tl.float32)) > 0
+    wanted = (blocks * 128 + (3 * 32 + FIRST_KEY)).to(tl.float32, bitcast=True)
+    masks = tl.zeros_like(blocks)
+    for row in range(rows):
+        count = tl.load(counts + row)
+        if count > 0:
+            skipped = ((tl.load(positions + row) + 1) // 4).to(tl.int32) - count
+            own = tl.load(keys + row * BLOCKS + tl.arange(0, BLOCKS))
+            place = tl.minimum(tl.maximum(blocks - skipped, 0), count - 1)
+            for halving in range(1, 12):
+                if (BLOCKS >> halving > 0) & (BLOCKS >> halving <= skipped):
+                    ahead = tl.minimum(place + (BLOCKS >> halving), count - 1)
+                    place = tl.where(tl.gather(own, ahead, 0) <= wanted, ahead, place)
+            masks |= tl.where(tl.gather(own, place, 0) == wanted, 1 << row, 0)
+    return masks
 
 
-@triton.jit(do_not_specialize=["request_ids", "page_table", "rows", "tile_rows", "key_stride", "capacity",
+@triton.jit(do_not_specialize=["positions", "rows", "tile_rows", "capacity", "request_ids", "page_table",
                                "table_stride", "table_width", "page_shift", "pool_pages"])
 def union_kernel(
-    entries: tl.tensor, members: tl.tensor, lengths: tl.tensor, keys: tl.tensor, counts: tl.tensor,
-    rows: tl.tensor, tile_rows: tl.tensor, key_stride: tl.tensor, capacity: tl.tensor, max_share: tl.tensor,
-    request_ids: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor, table_width: tl.tensor,
-    page_shift: tl.tensor, pool_pages: tl.tensor, LANES: tl.constexpr,
+    entries: tl.tensor, members: tl.tensor, lengths: tl.tensor, paged: tl.tensor,
+    keys: tl.tensor, counts: tl.tensor, tails: tl.tensor,
+    rows: tl.tensor, tile_rows: tl.tensor, capacity: tl.tensor, max_share: tl.tensor, max_context: tl.tensor,
+    positions: tl.tensor, request_ids: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor,
+    table_width: tl.tensor, page_shift: tl.tensor, pool_pages: tl.tensor, LANES: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:
-    """Lists the union of each tile's blocks. A program loops over tiles of `tile_rows <= LANES <= 32` rows.
+    """Lists each tile's blocks, then its tails. A program loops over tiles of `tile_rows` <= LANES rows.
 
-    entries   [tiles, capacity]  The slot of each block's last selected token.
-    members   [tiles, capacity]  Bit i is set if the tile's row i selected that block.
-    lengths   [tiles]            The union's size, or 0 to leave the tile to the row path: when the union is over
-                                 `max_share` of the rows' own lists laid end to end, or a page isn't in the pool.
+    entries, members  [tiles, capacity]
+    lengths  [tiles]  The number of entries, or 0 to leave the tile to the row path: when the union is over
+                      `max_share` of the rows' own lists laid end to end, or a page isn't in the pool.
+    paged    [tiles]  How many leading entries are all the blocks of a request, in order.
 
-    The merge streams, so no list has to fit on chip. Each round reads the next keys of every row and takes those
-    up to the smallest key at which a row's reading ended. With a page table, a round serves one request, in
-    logical order, so the order of the union doesn't depend on where the pages lie.
+    A context of at most `max_context` times a row's selection is listed whole, so that the cube can read its pages
+    in place. Otherwise the rows' keys merge, in rounds, so that no list has to fit on chip. With a page table, a
+    round serves one request, in logical order, so the order of the entries doesn't depend on where the pages lie.
     """
-    READ: tl.constexpr = ROUND // LANES
-    tl.static_assert(READ < KEY_PADDING)
     lane = tl.arange(0, LANES)
-    output = tl.arange(0, ROUND)
+    place = tl.arange(0, PIECE)
+    row_bits = 1 << lane
+    quota, source, owner = share_round(tile_rows, LANES)
+
     for tile in range(tl.program_id(0), tl.cdiv(rows, tile_rows), tl.num_programs(0)):
         first_row = tile * tile_rows
         live = tl.minimum(rows - first_row, tile_rows)
         own_counts = tl.load(counts + first_row + lane, lane < live, 0)
-        ends = (first_row + tl.minimum(lane, live - 1)) * key_stride + own_counts
+        ends = (first_row + tl.minimum(lane, live - 1)) * BLOCKS + own_counts
+        remaining = tl.sum(own_counts)
+        limit = tl.minimum((remaining * max_share).to(tl.int32), capacity - live)
+        at = tile * capacity
+        length = 0
+        whole = 0
+        filler = -1  # The slot of some entry.
+
         if page_table is not None:
             requests = narrow(tl.load(request_ids + first_row + lane, lane < live, 0))
+            last = narrow(tl.load(positions + first_row + lane, lane < live, 0))
+            context = (tl.max(tl.where(own_counts == 0, 0, last)) + 1) // 4
+            sole = tl.max(tl.where(own_counts == 0, -1, requests))
+            one_request = sole == tl.min(tl.where(own_counts == 0, HUGE_INDEX, requests))
+            short = (context >= STEP_BLOCKS) & (context <= limit) & (context <= tl.max(own_counts) * max_context)
+            if one_request & short:
+                length = context
+                whole = context
+                remaining = 0
+                for start in range(0, context, PIECE):
+                    listed = tl.minimum(start + place, context - 1)
+                    found = _find_members(listed, keys + first_row * BLOCKS, counts + first_row,
+                                          positions + first_row, live, BLOCKS)
+                    filler = store_entries(entries + at + start, members + at + start,
+                                           listed * 128 + (3 * 32 + FIRST_KEY), found, context - start,
+                                           _line(page_table, sole, table_stride), table_width, page_shift, pool_pages)
+                    length = tl.where(filler < 0, capacity, length)
 
-        remaining = tl.sum(own_counts)
-        limit = tl.minimum((remaining * max_share).to(tl.int32), capacity)
-        length = 0
-        # A round finishes a request or takes READ keys. (A `while` crashes the compilers of the 3.2 line.)
-        for _ in range(remaining // READ + live):
-            if remaining > 0:
+        # A round finishes a request or takes a row's whole quota. (A `while` crashes the compilers of the 3.2 line.)
+        for _ in range(tl.where(remaining > 0, remaining // quota + live, 0)):
+            if (remaining > 0) & (length <= limit):
                 # The counts go down in memory: an address from a loop-carried vector is read one by one on Ascend.
                 unread = tl.load(counts + first_row + lane, lane < live, 0)
-                active = unread != 0
+                offer = unread
                 if page_table is not None:
-                    request = tl.min(tl.where(active, requests, HUGE_INDEX))
-                    active &= requests == request
-                read = tl.load(keys + (ends - unread)[:, None] + tl.arange(0, READ)[None, :])
-                read = tl.maximum(read, tl.where(active, 0, NO_KEY)[:, None])
-                end = tl.minimum(tl.min(tl.max(read, 1)), NO_KEY - 1)
-                taken = below(read, end + 1)
-                unread -= tl.sum(taken.to(tl.float32), 1).to(tl.int32)
-                tl.debug_barrier()
-                tl.store(counts + first_row + lane, unread, lane < live)
-                tl.debug_barrier()
+                    request = tl.min(tl.where(unread == 0, HUGE_INDEX, requests))
+                    offer = tl.where(requests == request, unread, 0)
+                    table = _line(page_table, request, table_stride)
+                else:
+                    table: tl.constexpr = None
+                to = at + length
 
-                tagged = tl.where(taken, read + lane[:, None], NO_KEY)
-                slots, rows_of, count = _merge(tl.reshape(tagged, [ROUND]), LANES)
-                abandon = length + count > limit
-                if page_table is not None:
-                    table = page_table + request.to(tl.int64) * table_stride
-                    slots, outside = _look_up(slots, count, table, table_width, pool_pages, page_shift)
-                    abandon |= outside
-                count = tl.where(abandon, 0, count)
-                tl.store(entries + tile * capacity + length + output, slots, output < count)
-                tl.store(members + tile * capacity + length + output, rows_of, output < count)
-                length = tl.where(abandon, 0, length + count)
-                remaining = tl.where(abandon, 0, tl.sum(unread))
+                count = tl.max(offer)
+                if count == tl.sum(offer):  # A row on its own, as in decode, has nothing to merge with.
+                    given = offer
+                    length += count
+                    own = keys + tl.max(tl.where(offer == 0, 0, ends)) - count
+                    bit = tl.max(tl.where(offer == 0, 0, row_bits))
+                    for start in range(0, tl.where(length <= limit, count, 0), PIECE):
+                        rest = tl.load(own + start + place, place < count - start, 0.0).to(tl.int32, bitcast=True)
+                        filler = store_entries(entries + to + start, members + to + start,
+                                               tl.maximum(rest, take(rest, place * 0)), tl.full([PIECE], bit, tl.int32),
+                                               count - start, table, table_width, page_shift, pool_pages)
+                        length = tl.where(filler < 0, capacity, length)
+                else:
+                    tagged, given = next_keys(keys, ends - unread, offer, quota, source, owner)
+                    blocks, masks, distinct, count = merge(tagged, row_bits)
+                    length += count
+                    for start in range(0, tl.where(length <= limit, count, 0), PIECE):
+                        first = tl.gather(distinct, tl.minimum(start + place, count - 1), 0).to(tl.int32)
+                        filler = store_entries(entries + to + start, members + to + start,
+                                               take(blocks, first), take(masks, first) & ~SIGN,
+                                               count - start, table, table_width, page_shift, pool_pages)
+                        length = tl.where(filler < 0, capacity, length)
+
+                tl.debug_barrier()
+                tl.store(counts + first_row + lane, unread - given, lane < live)
+                tl.debug_barrier()
+                remaining -= tl.sum(given)
+
+        if length <= limit:
+            length = append_tails(entries + at, members + at, length, tails + first_row, live, filler)
+        else:
+            length = 0
         tl.store(lengths + tile, length)
+        tl.store(paged + tile, whole)

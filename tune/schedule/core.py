@@ -100,7 +100,9 @@ class Core:
 
     def expand_shape(self, x: Memref, groups: list[list[int]], shape: list[int], text: str) -> Memref:
         parts = [dense(tuple(shape[axis] for axis in group)) for group in groups]
-        return x.viewed(x.offset, shape, [s * outer for part, outer in zip(parts, x.strides, strict=True) for s in part])
+        return x.viewed(
+            x.offset, shape, [s * outer for part, outer in zip(parts, x.strides, strict=True) for s in part]
+        )
 
     def scalar_load(self, x: Memref, index: list[int], text: str) -> Any:
         return x.array[tuple(index)].item()

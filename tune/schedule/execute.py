@@ -47,7 +47,10 @@ def execute(launch: Launch) -> list[list[Core]]:
     if name in functions:
         roles = {"vector0": functions[name]}
     else:
-        roles = {"cube": functions[f"{name}_mix_aic"], **dict.fromkeys(("vector0", "vector1"), functions[f"{name}_mix_aiv"])}
+        roles = {
+            "cube": functions[f"{name}_mix_aic"],
+            **dict.fromkeys(("vector0", "vector1"), functions[f"{name}_mix_aiv"]),
+        }
 
     arguments = _arguments(launch)
     programs = []

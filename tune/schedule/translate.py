@@ -18,6 +18,7 @@ _ARITHMETIC = {
     "addi": "{} + {}", "subi": "{} - {}", "muli": "{} * {}", "divsi": "divide({}, {})", "divui": "{} // {}",
     "remsi": "{0} - divide({0}, {1}) * {1}", "remui": "{} % {}", "minsi": "min({}, {})", "maxsi": "max({}, {})",
     "andi": "{} & {}", "ori": "{} | {}", "xori": "{} ^ {}", "shli": "{} << {}", "shrsi": "{} >> {}",
+    "minimumf": "min({}, {})", "maximumf": "max({}, {})", "divf": "{} / {}",
     "addf": "{} + {}", "subf": "{} - {}", "mulf": "{} * {}", "select": "{1} if {0} else {2}",
     "index_cast": "{}", "extsi": "{}", "extui": "int({})", "trunci": "{}", "sitofp": "float({})", "fptosi": "int({})",
 }  # fmt: skip
@@ -71,7 +72,9 @@ def _call(op: str, rest: str) -> str:
     """The operands in order, then each [list] of numbers, then the operation's text without its values."""
     if not hasattr(Core, op) and op not in Core.ELEMENTWISE:
         raise NotImplementedError(f"the model doesn't know {op}")
-    rest = re.sub(r"(temp_buffer|ping_pong_signal)\([^)]*\)|(pad_value|left_padding_num|ffts_base_addr) = \S+", "", rest)
+    rest = re.sub(
+        r"(temp_buffer|ping_pong_signal)\([^)]*\)|(pad_value|left_padding_num|ffts_base_addr) = \S+", "", rest
+    )
     rest = re.sub(r"\[(<\w+>), (<\w+>), (?:<EVENT_ID(\d+)>|(%\w+))\]", r"\1 \2 [\3\4]", rest)
     rest = re.sub(r"flag = (\S+)", r"[\1]", rest)
     bare = re.sub(r"strided<[^>]*>|\{[^{}]*\}", "", rest)

@@ -1,0 +1,62 @@
+"""Writing a tile's list of entries, which is what the tile path reads.
+
+    entries  The slot of a block's last selected token.
+    members  Bit i is set if the tile's row i selected that block.
+"""
+
+import triton
+import triton.language as tl
+
+from triton_qsa.kernels.config import STEP_TOKENS
+from triton_qsa.kernels.keys import FIRST_KEY
+from triton_qsa.kernels.steps import below, narrow, shift_right, take
+
+PIECE = tl.constexpr(512)  # Entries written at a time.
+TABLE_WINDOW = tl.constexpr(512)  # Pages looked up at a time.
+STEP_BLOCKS = tl.constexpr(STEP_TOKENS // 4)
+
+
+@triton.jit
+def store_entries(
+    entries: tl.tensor, members: tl.tensor, keys: tl.tensor, masks: tl.tensor, count: tl.tensor,
+    table: tl.tensor, table_width: tl.tensor, page_shift: tl.tensor, pool_pages: tl.tensor,
+) -> tl.tensor:
+    """Stores the first `count` of PIECE keys, all of them real. Returns one of their slots, or -1 for a bad page.
+
+    `table` is the request's line of the page table, if keys are logical. It comes on chip in windows, as a load
+    per key would be a scalar loop.
+    """
+    slots = shift_right(keys - FIRST_KEY, 5)
+    inside = True
+    if table is not None:
+        logical = shift_right(slots, page_shift)
+        column = tl.arange(0, TABLE_WINDOW)
+        pages = tl.zeros_like(slots)
+        for start in range(tl.min(logical), tl.max(logical) + 1, TABLE_WINDOW):
+            window = narrow(tl.load(table + start + column, column < table_width - start, -1))
+            found = take(window, tl.minimum(tl.maximum(logical - start, 0), TABLE_WINDOW - 1))
+            pages = tl.where(below(logical, start), pages, found)
+        inside = (tl.min(pages) >= 0) & (tl.max(pages) < pool_pages)
+        slots = (pages << page_shift) + (slots & ((1 << page_shift) - 1))
+    place = tl.arange(0, PIECE)
+    tl.store(entries + place, slots, place < count)
+    tl.store(members + place, masks, place < count)
+    return tl.where(inside, tl.max(slots), -1)
+
+
+@triton.jit
+def append_tails(
+    entries: tl.tensor, members: tl.tensor, length: tl.tensor, tails: tl.tensor, rows: tl.tensor, filler: tl.tensor
+) -> tl.tensor:
+    """Adds an entry for each row's tail, and fills up the tile path's last step. Returns the new length.
+
+    An entry that no row selects repeats one of the others, so that nothing else is read from the pool.
+    """
+    lane = tl.arange(0, 32 + 32)
+    slots = tl.load(tails + lane, lane < rows, -1)
+    filler = tl.maximum(filler, tl.max(slots))
+    used = tl.max(tl.where(slots == -1, 0, lane + 1))
+    room = lane < tl.cdiv(length + used, STEP_BLOCKS) * STEP_BLOCKS - length
+    tl.store(entries + length + lane, tl.where(slots == -1, filler, slots), room)
+    tl.store(members + length + lane, tl.where(slots == -1, 0, 1 << (lane & 31)), room)
+    return length + used

@@ -1,0 +1,81 @@
+"""How a call is cut into tiles, chunks and splits, and the scratch that this needs. The host knows all of it."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil, prod
+
+import torch
+
+from triton_qsa.kernels.config import SORT_SIZES, TileConfig
+
+# Scratch stays under 128 MiB: these two, the splits' results, and what Ascend's compiler adds for the row path.
+PIPELINE_BYTES = 60 * 2**20
+PLAN_BYTES = 56 * 2**20
+
+MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in three chunks.
+DRAFT_ROWS = 4  # Small tiles are a multiple of this, which keeps a request's draft rows together.
+
+Buffer = tuple[tuple[int, ...], torch.dtype]
+
+
+def _power_of_two(size: int, least: int) -> int:
+    return max(1 << (size - 1).bit_length(), least)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    queries: int  # Rows in a tile.
+    chunk_tiles: int  # Tiles that are planned and computed at a time.
+    segments: int  # The most in a union.
+    splits: int  # Programs that share a union.
+    programs: int
+
+    # What the kernels are compiled for. None of these depends on the number of rows.
+    rows: int
+    lanes: int
+    heads: int
+    blocks: int
+
+    plan: tuple[Buffer, ...]  # entries, members, lengths, paged, keys, counts, tails
+    pipeline: tuple[Buffer, ...]  # In the order of the tile kernel's arguments.
+
+
+@lru_cache(maxsize=1024)
+def tiling(
+    config: TileConfig, rows: int, group: int, kv_heads: int, dim: int, dtype: torch.dtype, top_k: int, cores: int
+) -> Tiling:
+    tile_rows, lanes = _power_of_two(config.queries * group, 64), _power_of_two(config.queries, 16)
+    segment = config.segment
+    banks: list[Buffer] = [
+        ((2, tile_rows, dim), dtype),  # packed_q
+        ((2, segment, dim), dtype),  # packed_k
+        ((2, segment, dim), dtype),  # packed_v
+        ((1, tile_rows, lanes), torch.bfloat16),  # one_hot
+        ((2, lanes, segment), torch.bfloat16),  # bias
+        ((2, tile_rows, segment), torch.float32),  # scores
+        ((2, tile_rows, segment), dtype),  # weights
+        ((2, tile_rows, dim), torch.float32),  # partial
+        ((4, 3, tile_rows), torch.float32),  # stats
+        ((2, tile_rows, dim), torch.float32),  # acc
+    ]
+    cores = min(cores, PIPELINE_BYTES // sum(prod(shape) * kind.itemsize for shape, kind in banks))
+
+    # Tiles shrink until the cores' last turn is full. With few rows, their unions are then split as well.
+    turns = ceil(ceil(rows / config.queries) * kv_heads / cores)
+    queries = min(config.queries, rows, DRAFT_ROWS * ceil(rows * kv_heads / (turns * cores * DRAFT_ROWS)))
+    segments = ceil(queries * min(top_k * config.max_share + 1, MAX_ENTRIES_PER_ROW) / (segment // 4))
+    capacity = segments * segment // 4
+    blocks = next(size for size in SORT_SIZES if size >= top_k)
+    tiles = min(ceil(rows / queries), PLAN_BYTES // (4 * (2 * capacity + 2 + queries * (blocks + 2))))
+    splits = max(min(cores // (ceil(rows / queries) * kv_heads), segments), 1)
+    programs = min(cores, tiles * kv_heads * splits)
+
+    plan: tuple[Buffer, ...] = (
+        *[((tiles, capacity), torch.int32)] * 2,
+        *[((tiles,), torch.int32)] * 2,
+        ((tiles * queries + 1, blocks), torch.float32),  # The merge reads ahead.
+        *[((tiles * queries,), torch.int32)] * 2,
+    )
+    pipeline = tuple(((programs, *shape), kind) for shape, kind in banks)
+    heads = min(_power_of_two(group, 2), 16)
+    return Tiling(queries, tiles, segments, splits, programs, tile_rows, lanes, heads, blocks, plan, pipeline)
