@@ -14,7 +14,7 @@ check: .venv/ready
 	.venv/bin/triton-qsa check
 
 test: .venv/ready
-	.venv/bin/pytest -n 2
+	.venv/bin/pytest -n 2 --dist loadgroup
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -82,9 +82,14 @@ def triton_run(configure, cores):
     return Runner("triton")
 
 
-@pytest.fixture(params=["triton", "triton rows", "cann", "torch"])
+@pytest.fixture(params=["triton", "triton fused", "triton rows", "cann", "torch"])
 def run(request, triton_run, configure):
-    """Each backend, and the Triton backend again with its row path alone."""
+    """Each backend, and the Triton backend again with a GPU's tile kernel, and with its row path alone."""
+    if request.param == "triton fused":
+        if DEVICE.type == "npu":
+            pytest.skip("the fused kernel doesn't fit Ascend's memories")
+        configure(staged=False, segment=128)
+        return Runner("triton", fused=True)
     if request.param == "triton rows":
         configure(queries=0)
         return Runner("triton", only_rows=True)

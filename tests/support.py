@@ -5,7 +5,8 @@ import torch
 import triton_qsa
 from triton_qsa import machine, reference
 from triton_qsa.backends.triton import record_paths
-from triton_qsa.bench.workloads import Request, make_batch
+from triton_qsa.bench.catalogue import Request
+from triton_qsa.bench.workloads import make_batch
 
 DEVICE = machine.default_device()
 ON_CPU = DEVICE.type == "cpu"
@@ -34,8 +35,8 @@ class Runner:
     `path` is "tile", "row", or a string with a "t" or an "r" for each row.
     """
 
-    def __init__(self, backend, only_rows=False):
-        self.backend, self.only_rows = backend, only_rows
+    def __init__(self, backend, only_rows=False, fused=False):
+        self.backend, self.only_rows, self.fused = backend, only_rows, fused
 
     def slots(self, q, k, v, token_slots, scale=None, *, path):
         expected = reference.attention(q, k, v, token_slots.tolist(), scale)

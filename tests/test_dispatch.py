@@ -13,7 +13,7 @@ on_cpu = pytest.mark.skipif(not ON_CPU, reason="about a machine with no accelera
 
 
 def case(device, **changes):
-    return Case(device, 24, 2, 256, 2051, 65_536, True, False, False)._replace(**changes)
+    return Case(device, 24, 2, 256, 2051, 65_536, True, False)._replace(**changes)
 
 
 @pytest.fixture
@@ -35,29 +35,29 @@ def test_a_cpu_gets_torch_and_the_reasons():
 
 
 def test_a_gpu_gets_triton_where_it_can_run():
-    decision = dispatch.decide_case(case(torch.device("cuda", 0)), "auto")
+    decision = dispatch.decide(case(torch.device("cuda", 0)), "auto")
     assert (decision.backend, decision.config.queries, decision.reasons["torch"]) == (
         "triton",
         10,
         "triton comes first",
     )
-    decision = dispatch.decide_case(case(torch.device("cuda", 0), dim=96), "auto")
+    decision = dispatch.decide(case(torch.device("cuda", 0), dim=96), "auto")
     assert decision.backend == "torch"
     assert "the head dimension is 96" in decision.reasons["triton"]
 
 
 def test_an_unchecked_npu_gets_cann_and_one_warning(npu, caplog):
-    assert dispatch.decide_case(case(npu), "auto").backend == "cann"
-    assert dispatch.decide_case(case(npu, capturing=True), "auto").backend == "torch"
-    assert dispatch.decide_case(case(npu), "triton").backend == "triton"
+    assert dispatch.decide(case(npu), "auto").backend == "cann"
+    assert dispatch.decide(case(npu, capturing=True), "auto").backend == "torch"
+    assert dispatch.decide(case(npu), "triton").backend == "triton"
     (warning,) = caplog.messages
     assert "triton-qsa check" in warning
 
 
 def test_a_checked_npu_gets_triton(npu):
     proof.record(npu, passed=True)
-    assert dispatch.decide_case(case(npu, capturing=True), "auto").backend == "triton"
-    assert dispatch.decide_case(case(npu, dense_dim=False), "auto").backend == "cann"
+    assert dispatch.decide(case(npu, capturing=True), "auto").backend == "triton"
+    assert dispatch.decide(case(npu, dense_dim=False), "auto").backend == "cann"
 
 
 def test_a_pass_holds_for_one_stack_until_a_check_fails(npu):

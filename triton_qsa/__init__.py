@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from triton_qsa.ops.attention import block_sparse_attention, explain, sparse_attention
+    from triton_qsa.ops.attention import block_sparse_attention, explain, sparse_attention, warmup
 
 __version__ = "0.1.0"
-__all__ = ["block_sparse_attention", "explain", "sparse_attention"]
+__all__ = ["block_sparse_attention", "explain", "sparse_attention", "warmup"]
 
 
 def __getattr__(name: str) -> Any:

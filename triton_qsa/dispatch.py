@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from math import prod
 from types import MappingProxyType
 
 from torch import Tensor
@@ -32,15 +31,14 @@ class Decision:
         return f"{self.backend}, with {self.config} ({self.source}){lost}"
 
 
-def decide(q: Tensor, k_cache: Tensor, v_cache: Tensor, width: int, backend: str) -> Decision:
-    device = q.device
-    *pool, kv_heads, dim = k_cache.shape
-    dense_dim = k_cache.stride(-1) == v_cache.stride(-1) == 1
-    state = machine.capturing(device), machine.interpreting()
-    return decide_case(Case(device, q.shape[1], kv_heads, dim, width, prod(pool), dense_dim, *state), backend)
+def describe(q: Tensor, k_cache: Tensor, v_cache: Tensor, width: int) -> Case:
+    device, shape = q.device, k_cache.shape
+    slots = shape[0] if len(shape) == 3 else shape[0] * shape[1]
+    dense_dim = k_cache.stride()[-1] == v_cache.stride()[-1] == 1
+    return Case(device, q.shape[1], shape[-2], shape[-1], width, slots, dense_dim, machine.capturing(device))
 
 
-def decide_case(case: Case, backend: str) -> Decision:
+def decide(case: Case, backend: str) -> Decision:
     """Raises if a backend is named, in the call or the environment, and can't serve the case."""
     if backend == "auto":
         return _decide(case, os.environ.get(VARIABLE, "").strip().lower() or "auto", VARIABLE)

@@ -77,16 +77,17 @@ class Problem(NamedTuple):
         index = slots // page_size, slots % page_size
         return self.k_cache[index], self.v_cache[index]
 
-    def new_result(self) -> tuple[Tensor, Tensor]:
-        """An unwritten output and LSE."""
-        return self.q.new_empty(self.q.shape), self.q.new_empty(self.q.shape[:2], dtype=torch.float32)
-
     def settle_edge_rows(self, out: Tensor, lse: Tensor, slots: Tensor) -> None:
         """Overwrites the rows with no slot (zero and -inf) and those with one past the pool (NaN)."""
         empty = (slots < 0).all(dim=1, keepdim=True)
         outside = (slots >= self.pool_slots).any(dim=1, keepdim=True)
         out.masked_fill_(empty[..., None], 0).masked_fill_(outside[..., None], torch.nan)
         lse.masked_fill_(empty, -torch.inf).masked_fill_(outside, torch.nan)
+
+
+def new_result(q: Tensor) -> tuple[Tensor, Tensor]:
+    """An unwritten output and LSE."""
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
 class Case(NamedTuple):
@@ -100,7 +101,6 @@ class Case(NamedTuple):
     pool_slots: int
     dense_dim: bool  # Whether both caches have a stride of 1 in their last dimension.
     capturing: bool
-    interpreting: bool
 
     @property
     def group(self) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -67,13 +68,13 @@ def relative_l2(out: Tensor, expected: Tensor) -> float:
     return float((out.cpu().double() - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-30))
 
 
-def mismatch(result: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> str | None:
-    """Which of the accuracy gates an output and its LSE miss, or None."""
-    out, lse = (x.cpu().double() for x in result)
+def mismatch(result: Sequence[Tensor], expected: tuple[Tensor, Tensor]) -> str | None:
+    """Which of the accuracy gates an output and its LSE, if there is one, miss. None if they pass."""
+    out, *lse = (x.cpu().double() for x in result)
     if not torch.allclose(out, expected[0], atol=ATOL, rtol=RTOL, equal_nan=True):
         return f"the output is outside atol = rtol = {RTOL}"
     if not relative_l2(out, expected[0]) < MAX_RELATIVE_L2:
         return f"the output's relative L2 error is over {MAX_RELATIVE_L2}"
-    if not torch.allclose(lse, expected[1], atol=LSE_ATOL, rtol=1e-5, equal_nan=True):
+    if lse and not torch.allclose(lse[0], expected[1], atol=LSE_ATOL, rtol=1e-5, equal_nan=True):
         return f"the LSE is off by more than {LSE_ATOL}"
     return None

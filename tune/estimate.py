@@ -9,7 +9,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from triton_qsa.bench.workloads import PAGE_SIZE, scatter
+from triton_qsa.bench.catalogue import PAGE_SIZE
+from triton_qsa.bench.workloads import scatter
 from triton_qsa.kernels.config import TileConfig
 from triton_qsa.kernels.tiling import tiling
 from triton_qsa.problem import Blocks, Problem, TokenSlots
@@ -107,7 +108,7 @@ def _misses(launch: Launch, programs: list[list[Core]], scale: float, pool_bytes
     traffic: Counter[str] = Counter()
     for event in (event for cores in programs for core in cores for event in core.trace if event[1] == "copy"):
         traffic[event[3]] += event[5]
-    sizes = {name: x.nbytes for name, x in launch.arguments.items() if isinstance(x, Tensor)}
+    sizes: dict[str, float] = {name: x.nbytes for name, x in launch.arguments.items() if isinstance(x, Tensor)}
     sizes |= dict.fromkeys(("k_cache", "v_cache"), pool_bytes)
     return {name: min(1, sizes.get(name, 0) / (moved * scale)) for name, moved in traffic.items() if moved}
 
@@ -120,14 +121,17 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Laun
     sizes = tiling(config, len(rows), group, call.heads[1], DIM, torch.bfloat16, top_k, soc.cube_cores)
     is_sample = sizes.splits == 1
     if is_sample:  # On one core.
-        with patch("triton_qsa.kernels.target.cores", return_value=1):
-            with patch("triton_qsa.kernels.launch.tiling", return_value=replace(sizes, programs=1)):
-                sampled, done = _record(launches, call.problem(call.sample(sizes.queries), "cpu"), config)
+        with (
+            patch("triton_qsa.kernels.target.cores", return_value=1),
+            patch("triton_qsa.kernels.launch.tiling", return_value=replace(sizes, programs=1)),
+        ):
+            sampled, done = _record(launches, call.problem(call.sample(sizes.queries), "cpu"), config)
     else:
         sampled, done = _record(launches, call.problem(rows, "cpu"), config)
     runs = {launch.kernel: (_jobs(launch), execute(launch)) for launch in sampled}
 
-    result = Estimate(*[rates.LAUNCH_US] * 3, float(done.float().mean()))  # Clearing the flags takes a launch.
+    clearing = rates.LAUNCH_US  # Zeroing `done` takes a launch too.
+    result = Estimate(clearing, clearing, clearing, float(done.float().mean()))
     pool_bytes = call.pool_bytes_from_hbm(soc)
     for launch in whole:
         jobs, programs = runs[launch.kernel]

@@ -6,7 +6,7 @@ Nothing is run, and no Ascend binary is produced.
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from multiprocessing import get_context
@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 
-from triton_qsa.kernels.config import DIMS, MAX_TILE_ROWS, SORT_SIZES, default_config
+from triton_qsa.kernels.config import DIMS, MAX_TILE_ROWS, SORT_SIZES, TileConfig, default_config
+from triton_qsa.kernels.warmup import warmup_problems
 from triton_qsa.machine import versions
-from triton_qsa.problem import Blocks, Problem, TokenSlots
+from triton_qsa.problem import Problem
 from tune import inspect_ir
 from tune.standin_device import CORES, GPU, Launch, standin_device
 
@@ -24,33 +25,29 @@ GPU_SHARED_BYTES = 227 * 1024
 INDEX_TYPES = (torch.int32, torch.int64)
 
 
-def _problems(
-    group: int, dim: int, dtype: torch.dtype, top_k: int, index_types: tuple[torch.dtype, ...]
-) -> Iterator[Problem]:
-    for rows in (4, 1024):  # With and without splits.
-        q = torch.empty(rows, 2 * group, dim, dtype=dtype, device="meta")
-        cache = q.new_empty(4, 64, 2, dim)
-        shapes = zip([(rows, top_k), (2, 4), (rows,), (rows,)], index_types, strict=True)
-        indices, table, requests, positions = (q.new_empty(shape, dtype=kind) for shape, kind in shapes)
-        slots = indices.new_empty(rows, 4 * top_k + 3)
-        for selection in (Blocks(indices, table, requests, positions, 4), TokenSlots(slots)):
-            yield Problem(q, cache, cache, selection, dim**-0.5, False)
-
-
-def problems(quick: bool) -> Iterator[Problem]:
+def calls(soc: str, quick: bool) -> Iterator[tuple[Problem, TileConfig]]:
     """Calls that between them reach every specialisation."""
-    int32 = (torch.int32,) * 4
+
+    def warm(
+        group: int, dim: int, dtype: torch.dtype, index_types: Sequence[torch.dtype], top_ks: Sequence[int]
+    ) -> Iterator[tuple[Problem, TileConfig]]:
+        # Ascend's pipeline must compile for a GPU too, where it can be run.
+        configs = [default_config(group, kind) for kind in (("npu", "cuda") if soc == GPU else ("npu",))]
+        problems = warmup_problems((group, 1), dim, dtype, index_types, torch.device("meta"), CORES[soc], top_ks)
+        return product(problems, configs)
+
+    int32, narrow = (torch.int32,) * 4, SORT_SIZES[:1]
     if quick:
-        yield from _problems(12, 256, torch.bfloat16, 512, int32)
+        yield from warm(12, 256, torch.bfloat16, int32, narrow)
         return
     all_index_types = list(product(INDEX_TYPES, repeat=4))
     for dim, dtype in product(DIMS, (torch.bfloat16, torch.float16)):
         for group in range(1, MAX_TILE_ROWS + 2):
-            yield from _problems(group, dim, dtype, 512, int32)
+            yield from warm(group, dim, dtype, int32, narrow)
         for index_types in all_index_types:
-            yield from _problems(12, dim, dtype, 512, index_types)
-    for group, top_k, index_types in product((4, 12), SORT_SIZES, all_index_types):
-        yield from _problems(group, 256, torch.bfloat16, top_k, index_types)
+            yield from warm(12, dim, dtype, index_types, narrow)
+    for group, index_types in product((4, 12), all_index_types):
+        yield from warm(group, 256, torch.bfloat16, index_types, SORT_SIZES)
 
 
 def _describe(launch: Launch) -> str:
@@ -77,10 +74,8 @@ def lower(soc: str, quick: bool) -> tuple[int, int]:
     with standin_device(soc) as launches:
         from triton_qsa.kernels.launch import attend
 
-        for problem in problems(quick):
-            attend(
-                problem, default_config(problem.q.shape[1] // problem.k_cache.shape[2], "cuda" if soc == GPU else "npu")
-            )
+        for call in calls(soc, quick):
+            attend(*call)
             for launch in launches:
                 name = f"{launch.kernel.__name__:17} {_describe(launch):60}"
                 key = id(launch.compiled) if launch.compiled.binary else name
@@ -97,7 +92,7 @@ def lower(soc: str, quick: bool) -> tuple[int, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tune.lower", description=__doc__)
     parser.add_argument("--soc", nargs="+", choices=CORES, default=["Ascend910_9362", "Ascend910B4"])
-    parser.add_argument("--quick", action="store_true", help="only (24,2) in BF16, at dimension 256")
+    parser.add_argument("--quick", action="store_true", help="only a group of 12 in BF16, at dimension 256")
     args = parser.parse_args()
     print("Compiling with", versions(torch.device("cpu")), flush=True)
     with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:

@@ -3,20 +3,17 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 import torch
 
-from triton_qsa.bench.selections import read_windows
-from triton_qsa.bench.workloads import PREFILL_GRID, SHIPPED_SHAPES, WORKLOADS, make_blocks, page_window
+from triton_qsa.bench.catalogue import add_inputs
+from triton_qsa.bench.workloads import chosen_inputs, valid_slots
 from triton_qsa.kernels.config import default_config
-from triton_qsa.problem import Blocks
 from tune.estimate import Call, estimate
 from tune.schedule.rates import SOCS
 from tune.standin_device import standin_device
@@ -26,30 +23,15 @@ PACKED_CANN_US = 3.17  # Per row and KV head at 2,048 slots, as profiled by Huaw
 FIGURES = ("modelled_us", "serial_us", "slow_copy_us")
 
 
-def _workloads(args: argparse.Namespace) -> Iterator[tuple[str, Blocks, bool]]:
-    if args.selections:
-        for name, (indices, positions) in read_windows(args.selections).items():
-            yield name, page_window(indices, positions, args.repeat), False
-        return
-    for name in args.workload:
-        requests, selections = WORKLOADS[name]
-        yield name, make_blocks(requests, shared=selections == "realistic", seed=args.seed), selections == "scattered"
-
-
-def _valid_slots(blocks: Blocks) -> int:
-    length = blocks.positions + 1
-    return int(4 * ((blocks.indices >= 0) & (blocks.indices < length[:, None] // 4)).sum() + (length % 4).sum())
-
-
 def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
     torch.set_num_threads(1)
     records = []
     with standin_device(args.soc) as launches:
-        for name, blocks, scattered in _workloads(args):
+        for name, blocks, scattered in chosen_inputs(args):
             for heads in args.heads if op == "sparse_attention" or not scattered else ():
                 call = Call(op, blocks, heads, scattered)
                 result = estimate(call, default_config(heads[0] // heads[1], "npu"), SOCS[args.soc], launches)
-                baseline = PACKED_CANN_US * heads[1] * _valid_slots(blocks) / 2048
+                baseline = PACKED_CANN_US * heads[1] * valid_slots(blocks) / 2048
                 case = {"op": op, "soc": args.soc, "workload": name, "q_heads": heads[0], "kv_heads": heads[1]}
                 records.append(case | {"baseline_us": baseline} | vars(result))
                 print(_line(records[-1], args.pipes), flush=True)
@@ -68,27 +50,13 @@ def _line(record: dict[str, Any], pipes: int) -> str:
     return f"{case}{total:11.0f}{ratios}{record['tile_share']:7.0%}{plan:6.0%}  {shares}"
 
 
-def _heads(text: str) -> tuple[int, int]:
-    q_heads, kv_heads = map(int, text.split(","))
-    if min(q_heads, kv_heads) < 1 or q_heads % kv_heads:
-        raise argparse.ArgumentTypeError(f"query heads must be a positive multiple of KV heads, but got {text}")
-    return q_heads, kv_heads
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tune.model", description=__doc__)
     parser.add_argument("--soc", choices=SOCS, default="Ascend910_9362")
     parser.add_argument("--op", nargs="+", choices=OPS, default=OPS)
-    parser.add_argument("--heads", nargs="+", type=_heads, default=SHIPPED_SHAPES, metavar="Q,KV")
-    inputs = parser.add_mutually_exclusive_group()
-    inputs.add_argument("--workload", nargs="+", choices=WORKLOADS, default=PREFILL_GRID)
-    inputs.add_argument("--selections", type=Path, metavar="FILE.npz", help="model each window of selections in it")
-    parser.add_argument("--repeat", type=int, default=1, metavar="N", help="put N copies of a window in one call")
-    parser.add_argument("--seed", type=int, default=0)
+    add_inputs(parser)
     parser.add_argument("--pipes", type=int, default=2, metavar="N", help="show the N busiest pipes")
-    parser.add_argument("--json", type=argparse.FileType("w"), metavar="FILE")
     args = parser.parse_args()
-    output = vars(args).pop("json")
 
     print(f"Modelled for {args.soc}. The three ratios are packed CANN's measured time over the modelled times.")
     print(
@@ -101,8 +69,8 @@ def main() -> int:
         ratios = [[record["baseline_us"] / record[figure] for record in records] for figure in FIGURES]
         means = "{:.2f}x (serial {:.2f}x; at 250 ns a copy {:.2f}x)".format(*map(geometric_mean, ratios))
         print(f"{records[0]['op']}: modelled geometric mean {means}, least {min(ratios[0]):.2f}x")
-    if output:
-        json.dump([record for records in by_op for record in records], output, indent=1)
+    if args.json:
+        args.json.write_text(json.dumps([record for records in by_op for record in records], indent=1))
     return 0
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ON_CPU
 from triton_qsa.backends import torch as torch_backend
-from triton_qsa.bench.workloads import Request
+from triton_qsa.bench.catalogue import Request
 from triton_qsa.cli import check, main
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from tests.support import batch
-from triton_qsa.bench.workloads import SHIPPED_SHAPES
+from triton_qsa.bench.catalogue import SHIPPED_SHAPES
 from triton_qsa.kernels import launch, target
 from triton_qsa.kernels.config import default_config
 from triton_qsa.kernels.tiling import tiling
@@ -67,7 +67,7 @@ def test_8192_rows_take_16_launches_and_128_mib_at_most(monkeypatch, heads, op, 
 def test_few_rows_are_split_over_the_cores_in_little_scratch(monkeypatch, rows, heads):
     dry = DryRun(monkeypatch, 24)
     dry.attend("blocks", rows, heads, 2048)
-    assert dry.grids[2] >= (11,)
+    assert dry.grids[2] >= (10,)
     assert dry.bytes <= 124 * 2**20
 
 

@@ -1,7 +1,6 @@
 """The plan against Python's sets."""
 
 import pytest
-import torch
 from triton.runtime.jit import KernelInterface
 
 from tests.support import batch
@@ -96,6 +95,7 @@ def test_abandons_a_union_that_saves_too_little(plan, configure):
     assert plan["lengths"].tolist() == [0, 512 + 9]
 
 
-def test_abandons_a_union_past_its_capacity(plan):
-    block_sparse_attention(*batch((400_000, 4), top_k=2048, shared=False), backend="triton")
+def test_abandons_a_union_past_its_capacity(plan, cores):
+    cores(1)
+    block_sparse_attention(*batch((400_000, 10), heads=(12, 1), top_k=2048, shared=False), backend="triton")
     assert plan["lengths"].tolist() == [0]

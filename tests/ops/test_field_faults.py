@@ -1,6 +1,6 @@
 """Kinds of fault that users of other sparse attention kernels have reported.
 
-Those that concern launching and compiling are in kernels/test_launch.py and tune/test_lower.py.
+Those that concern launching and compiling are in kernels/test_launch.py and tune/test_lowered.py.
 """
 
 import pytest
@@ -25,7 +25,8 @@ def test_unwritten_memory_is_never_weighed(run):
     q, k, v = tensors(2, 64)
     for cache in (k, v):
         cache[:8] = cache[13:] = torch.nan
-    run.slots(q, k, v, indices([[8, 9, 10, 11, 12]] * 2), path="row")  # The tail's block holds NaN.
+    # The tail's block holds NaN, and the pipeline reads whole blocks.
+    run.slots(q, k, v, indices([[8, 9, 10, 11, 12]] * 2), path="tile" if run.fused else "row")
     run.slots(q, k, v, indices([[8, 9, 10, 11, -1]] * 2), path="tile")
 
 
@@ -45,7 +46,7 @@ def test_a_huge_masked_score_stays_out(run):
     q[:, :, 0], k[9] = 1.5, 0
     k[9, 0, 0] = 2.0**126
     slots = [[0, 1, 2, 3, -1, -1, -1, -1]] * 2 + [[0, 1, 2, 3, 8, -1, -1, -1]]
-    run.slots(q, k, v, indices(slots), path="row")
+    run.slots(q, k, v, indices(slots), path="tile" if run.fused else "row")
 
 
 def test_padding_is_not_slot_zero(run):
@@ -91,7 +92,7 @@ def test_logical_pages_are_not_physical_ones(run):
 
 
 def test_six_live_rows_in_a_padded_buffer(run):
-    if run.only_rows:
+    if run.only_rows or run.fused:
         pytest.skip("the padding rows take the row path anyway")
     b = batch((40, 6))
     live = run.blocks(b, path="tile")
@@ -102,3 +103,12 @@ def test_six_live_rows_in_a_padded_buffer(run):
     out = block_sparse_attention(q, *b[1:3], blocks, b.page_table, requests, positions, backend=run.backend)
     torch.testing.assert_close(out[:6], live, atol=0.01, rtol=0.01)
     assert not out[6:].any()
+
+
+def test_rows_of_padding_cost_no_attention(triton_run, memory):
+    if memory is None:
+        pytest.skip("watches the interpreter's memory")
+    memory.log = []
+    q, k, v = tensors(2, 4)
+    triton_run.slots(q, k, v, indices(torch.full((2, 2051), -1)), path="row")
+    assert not any(k.data_ptr() in addresses for _, addresses in memory.log)

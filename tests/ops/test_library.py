@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import triton_qsa
 from tests.support import batch
-from triton_qsa.ops import library
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,9 @@ def poisoned_scratch():
 def test_opcheck(backend, return_lse):
     b = batch((20, 3))
     options = None, backend, return_lse, False
-    for op, arguments in (library.block_sparse_attention, (*b, 4)), (library.sparse_attention, b.as_slots()):
+    triton_qsa.explain(*b.as_slots())  # The ops are registered on first use.
+    ops = torch.ops.triton_qsa
+    for op, arguments in (ops.block_sparse_attention, (*b, 4)), (ops.sparse_attention, b.as_slots()):
         assert set(torch.library.opcheck(op, (*arguments, *options)).values()) == {"SUCCESS"}
 
 
@@ -37,6 +39,12 @@ def test_compiles_to_one_graph_for_any_row_count(backend):
         b = batch((100, rows))
         with torch.compiler.set_stance(stance):
             torch.testing.assert_close(compiled(b, b.as_slots()[3]), layer(b, b.as_slots()[3]), rtol=0, atol=0)
+
+
+def test_a_tracer_sees_the_op_and_meta_tensors_get_a_shape():
+    inputs = batch((20, 3)).as_slots()
+    assert "triton_qsa.sparse_attention" in make_fx(lambda *x: triton_qsa.sparse_attention(*x))(*inputs).code
+    assert triton_qsa.sparse_attention(*(x.to("meta") for x in inputs), backend="triton").shape == inputs[0].shape
 
 
 def test_a_gradient_is_refused():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import batch
-from triton_qsa.bench.workloads import SHIPPED_SHAPES
+from triton_qsa.bench.catalogue import SHIPPED_SHAPES
 
 
 @pytest.mark.parametrize("heads", SHIPPED_SHAPES, ids=str)

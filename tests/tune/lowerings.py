@@ -1,14 +1,20 @@
-"""Lowers test_lower.py's kernels for Ascend, which needs a process of its own, and prints the findings as JSON."""
+"""Lowers and runs the kernels of test_lowered.py, which needs a process of its own, and prints the findings as JSON."""
 
 import json
-from collections import Counter
+from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 
-from triton_qsa.bench.workloads import Request, make_batch
+import triton_qsa
+from triton_qsa import reference
+from triton_qsa.bench.catalogue import Request
+from triton_qsa.bench.workloads import make_batch
 from triton_qsa.kernels.config import default_config
 from triton_qsa.problem import Blocks, Problem, TokenSlots
 from tune import inspect_ir
+from tune.schedule.execute import execute
+from tune.schedule.timing import replay
 from tune.standin_device import standin_device
 
 with standin_device("Ascend910_9362") as launches:
@@ -48,12 +54,84 @@ with standin_device("Ascend910_9362") as launches:
         log = launches.pop().compiled.log
         findings[name] = {"memory": inspect_ir.on_chip_bytes(log), "faults": inspect_ir.faults(log)}
 
-    for rows, prefix, top_k in (1, 5, 1), (3, 200, 16), (16, 1008, 17), (17, 2000, 500), (1000, 3000, 512):
-        b = make_batch([Request(prefix, rows)], top_k=top_k)
-        k, v = torch.cat(b[1:3], -1).chunk(2, -1) if rows % 2 else b[1:3]
-        for selection in Blocks(*b[3:], 4), TokenSlots(b.as_slots()[3]):
-            attend(Problem(b.q, k, v, selection, 1 / rows, False), default_config(12))
-    distinct = {id(launch.compiled): launch.kernel.__name__ for launch in launches}
-    findings["compilations"] = Counter(distinct.values())
+    def specialisations(calls):
+        launches.clear()
+        calls()
+        return {id(launch.compiled) for launch in launches}
+
+    def serve():
+        for rows, prefix, top_k in (
+            (1, 5, 1),
+            (3, 200, 16),
+            (16, 1008, 17),
+            (17, 2000, 2048),
+            (1000, 3000, 600),
+            (2, 9, 3000),
+        ):
+            b = make_batch([Request(prefix, rows)], top_k=top_k)
+            k, v = torch.cat(b[1:3], -1).chunk(2, -1) if rows % 2 else torch.stack(b[1:3], 1).unbind(1)
+            triton_qsa.block_sparse_attention(b.q, k, v, *b[3:], 1 / rows, backend="triton")
+            triton_qsa.sparse_attention(b.q, k, v, b.as_slots()[3], backend="triton")
+
+    with patch("triton_qsa.backends.triton.decline", return_value=None):  # The stand-in's tensors are on the CPU.
+        dtypes = torch.int32, torch.int32, torch.int32, torch.int64
+        warm = specialisations(lambda: triton_qsa.warmup(24, 2, index_dtypes=dtypes, device="cpu", backend="triton"))
+        findings["compilations"] = {"in warm-up": len(warm), "after it": len(specialisations(serve) - warm)}
+
+    # The scheduled IR, run on the stand-in cores: gathered, read in place, split, and on the row path.
+    findings["scheduled"] = {}
+    cases = {
+        "gathered": ([(5000, 12), (70, 8)], 1, {}),
+        "in place": ([(1100, 10)], 1, {}),
+        "split": ([(5000, 1), (900, 3)], 20, {}),
+        "rows": ([(300, 2)], 2, {"queries": 0}),
+    }
+    for name, (requests, cores, changes) in cases.items():
+        b = make_batch([Request(*request) for request in requests], top_k=200)
+        slots = b.as_slots()[3]
+        expected = reference.attention(*b[:3], slots.tolist())
+        for selection in Blocks(*b[3:], 4), TokenSlots(slots):
+            launches.clear()
+            with patch("triton_qsa.kernels.target.cores", return_value=cores):
+                *result, done = attend(
+                    Problem(*b[:3], selection, 1 / 16, True), replace(default_config(12, "npu"), **changes)
+                )
+            for launch in launches:
+                execute(launch)
+            verdict = [reference.mismatch(result, expected), float(done.float().mean())]
+            findings["scheduled"][f"{name}, {type(selection).__name__}"] = verdict
+
+    # Work that can be counted by hand.
+    @triton.jit
+    def product(a, b, c):
+        at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        tl.store(c + at, tl.dot(tl.load(a + at), tl.load(b + at)))
+
+    @triton.jit
+    def exponential(x, y):
+        tl.store(y + tl.arange(0, 8192), tl.exp(tl.load(x + tl.arange(0, 8192))))
+
+    @triton.jit
+    def scan(x, y):
+        tl.store(y + tl.arange(0, 64), tl.cumsum(tl.load(x + tl.arange(0, 64)), 0))
+
+    x, y, half = torch.ones(2**16), torch.zeros(2**16), torch.ones(4096, dtype=torch.bfloat16)
+    findings["work"] = {}
+    for name, (call, misses) in {
+        "one buffer": (lambda: copy[(1,)](x, y, 2**16, 8192, multibuffer=False), {}),
+        "two buffers": (lambda: copy[(1,)](x, y, 2**16, 8192), {}),
+        "from HBM": (lambda: copy[(1,)](x, y, 2**16, 8192), {"x": 1}),
+        "small copies": (lambda: copy[(1,)](x, y, 640, 64), {}),
+        "exponential": (lambda: exponential[(1,)](x, y), {}),
+        "product": (lambda: product[(1,)](half, half, y), {}),
+        "unknown": (lambda: scan[(1,)](x, y), {}),
+        "out of bounds": (lambda: exponential[(1,)](x[:8191], y), {}),
+    }.items():
+        call()
+        try:
+            timing = replay(execute(launches.pop())[0], 90, misses)
+            findings["work"][name] = {"cycles": timing.cycles, **timing.busy}
+        except (NotImplementedError, IndexError) as error:
+            findings["work"][name] = str(error)
 
 print(json.dumps(findings))

@@ -15,4 +15,4 @@ class Backend(Protocol):
         """The configuration that it runs them with."""
 
     def run(self, problem: Problem) -> tuple[Tensor, Tensor]:
-        """The output and the LSE, which may be unwritten if it isn't needed. Nothing in the problem is empty."""
+        """The output and the LSE, which may be anything if it isn't needed. Nothing in the problem is empty."""

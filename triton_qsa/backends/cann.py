@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from triton_qsa import machine
-from triton_qsa.problem import Case, Problem
+from triton_qsa.problem import Case, Problem, new_result
 
 HALF = 256  # The op takes a head dimension of 512 only.
 ROPE = 64
@@ -47,7 +47,7 @@ def configure(case: Case) -> CannConfig:
 
 
 def run(problem: Problem) -> tuple[Tensor, Tensor]:
-    out, lse = problem.new_result()
+    out, lse = new_result(problem.q)
     for rows in problem.row_chunks(CannConfig.chunk_slots):
         slots = problem.slots(rows)
         _attend(problem, problem.q[rows], slots, out[rows], lse[rows])
@@ -96,6 +96,8 @@ def _attend(problem: Problem, q: Tensor, slots: Tensor, out: Tensor, lse: Tensor
     out.unflatten(1, (kv_heads, group)).copy_(both[:, :, :group, HALF : HALF + dim].transpose(0, 1))
     if problem.needs_lse:
         lse.unflatten(1, (kv_heads, group)).copy_((peak + total.log())[:, 0, :, :group].transpose(0, 1))
+    else:
+        lse.zero_()
 
 
 def _valid_first(indices: Tensor, valid: Tensor) -> Tensor:

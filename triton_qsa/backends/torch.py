@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from triton_qsa.problem import Case, Problem
+from triton_qsa.problem import Case, Problem, new_result
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ def configure(case: Case) -> TorchConfig:
 
 def run(problem: Problem) -> tuple[Tensor, Tensor]:
     kv_heads, dim = problem.k_cache.shape[2:]
-    out, lse = problem.new_result()
+    out, lse = new_result(problem.q)
     for rows in problem.row_chunks(TorchConfig.chunk_elements, per_slot=kv_heads * dim):
         slots = problem.slots(rows)
         padding = (slots < 0)[:, None, :]

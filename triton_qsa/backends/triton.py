@@ -1,16 +1,18 @@
 """Our Triton kernels: the plan, the tile path and the row path."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from triton_qsa import machine
 from triton_qsa.kernels.config import DIMS, MAX_INDEX, TileConfig, default_config
+from triton_qsa.kernels.warmup import warmup_problems
 from triton_qsa.problem import Case, Problem
 
 _recording: ContextVar[list[Tensor] | None] = ContextVar("recording", default=None)
@@ -23,7 +25,7 @@ def decline(case: Case) -> str | None:
         return f"the pool has {case.pool_slots} slots and the width is {case.width}; both must be under {MAX_INDEX}"
     if case.device.type == "npu" and not case.dense_dim:
         return "the caches' last dimension is strided, which an NPU would read one element at a time"
-    if case.device.type not in ("npu", "cuda") and not case.interpreting:
+    if case.device.type not in ("npu", "cuda") and not machine.interpreting():
         return f"the tensors are on {case.device}; set TRITON_INTERPRET=1 before Python starts to use the interpreter"
     return machine.import_problem("triton")
 
@@ -38,6 +40,12 @@ def run(problem: Problem) -> tuple[Tensor, Tensor]:
     if (calls := _recording.get()) is not None:
         calls.append(tiled)
     return out, lse
+
+
+def warmup(case: Case, dtype: torch.dtype, index_dtypes: Sequence[torch.dtype]) -> None:
+    cores = _launchers().target.cores(case.device)
+    for problem in warmup_problems((case.q_heads, case.kv_heads), case.dim, dtype, index_dtypes, case.device, cores):
+        run(problem)
 
 
 @contextmanager

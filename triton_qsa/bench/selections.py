@@ -5,6 +5,7 @@ law's exponent is fitted, for each stretch of rows, to the least sharing that ha
 """
 
 import re
+import zipfile
 from functools import cache
 from pathlib import Path
 
@@ -60,10 +61,15 @@ def read_windows(path: Path) -> dict[str, tuple[Tensor, Tensor]]:
 
     A window is an integer array `..ctx<N>.._blocks` of [rows, top_k], with its [rows] positions in `ctx<N>_positions`.
     """
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError(f"{path} is not an .npz file; write one with numpy.savez")
     windows = {}
     with np.load(path) as arrays:
         for name in (name for name in arrays.files if name.endswith("_blocks")):
-            partner = "{}_positions".format(*re.findall(r"ctx\d+", name), "ctx<N>")
+            partner = "{}_positions".format(
+                *re.findall(r"ctx\d+", name),
+            )
             if partner not in arrays:
                 raise ValueError(f"{path}: {name} needs its positions in an array {partner}")
             blocks, positions = arrays[name], arrays[partner]
@@ -71,7 +77,12 @@ def read_windows(path: Path) -> dict[str, tuple[Tensor, Tensor]]:
             if not (integers and blocks.ndim == 2 and blocks.size and positions.shape == blocks.shape[:1]):
                 found = f"{blocks.dtype} {list(blocks.shape)} and {positions.dtype} {list(positions.shape)}"
                 raise ValueError(f"{path}: {name} and {partner} must be integer [rows, top_k] and [rows], not {found}")
-            pair = torch.from_numpy(blocks.astype(np.int32)), torch.from_numpy(positions.astype(np.int64))
+            if positions.min() < 0 or max(positions.max(), blocks.max()) >= 2**24:
+                raise ValueError(f"{path}: {partner} must be from 0, and like {name} must be under {2**24}")
+            pair = (
+                torch.from_numpy(blocks.clip(min=0 if blocks.dtype.kind == "u" else -1).astype(np.int32)),
+                torch.from_numpy(positions.astype(np.int64)),
+            )
             windows[name.removesuffix("_blocks")] = pair
     if not windows:
         raise ValueError(f"{path} has no array whose name ends in _blocks")

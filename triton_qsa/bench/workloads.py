@@ -1,21 +1,18 @@
 """Whole inputs for the ops: requests with shuffled pages, their selections, and random Q, K and V."""
 
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from triton_qsa.bench.selections import select
+from triton_qsa import reference
+from triton_qsa.bench.catalogue import PAGE_SIZE, WORKLOADS, Request
+from triton_qsa.bench.selections import read_windows, select
 from triton_qsa.problem import Blocks
 
-SHIPPED_SHAPES = ((24, 2), (12, 1), (6, 1), (3, 1), (16, 2), (8, 1), (4, 1), (2, 1))  # (query heads, KV heads)
-PAGE_SIZE = 64
-
-
-class Request(NamedTuple):
-    prefix: int  # Tokens already cached.
-    rows: int
+SAMPLED_ROWS = 64
 
 
 class Batch(NamedTuple):
@@ -36,23 +33,21 @@ class Batch(NamedTuple):
         return self.q, self.k_cache, self.v_cache, slots.int()
 
 
-class Workload(NamedTuple):
-    requests: tuple[Request, ...]
-    selections: str = "realistic"  # Or "uniform" blocks, or "scattered" single slots, which only the token op takes.
+class Inputs:
+    """A batch in both ops' forms, with the reference's result for a sample of its rows."""
 
-
-PREFILL_GRID = ("first-chunk", "serving", "long", "very-long", "mixed")
-WORKLOADS = {
-    "first-chunk": Workload((Request(0, 4_096),)),
-    "serving": Workload((Request(6_016, 7_810),)),
-    "long": Workload((Request(57_726, 7_810),)),
-    "very-long": Workload((Request(253_952, 8_192),)),
-    # Rows from 1 to 1,000 and prefixes from 0 to 30,000, evenly spread and out of step with each other.
-    "mixed": Workload(tuple(Request(i * 13 % 32 * 30_000 // 31, 1 + i * 7 % 32 * 999 // 31) for i in range(32))),
-    "unshared": Workload((Request(63_488, 2_048),), "uniform"),
-    "scattered": Workload((Request(57_726, 7_810),), "scattered"),
-    **{f"decode-{n}x{rows}": Workload((Request(32_768, rows),) * n) for n in (1, 16, 128) for rows in (1, 4)},
-}
+    def __init__(self, batch: Batch, scattered: bool = False) -> None:
+        self.batch, self.scattered = batch, scattered
+        q, k_cache, v_cache, token_slots = batch.as_slots()
+        rows = self.sampled_rows = torch.linspace(0, len(q) - 1, SAMPLED_ROWS).round().long().unique()
+        if scattered:
+            token_slots = scatter(token_slots.cpu(), k_cache.shape[:2].numel()).to(q.device)
+            listed = token_slots[rows].tolist()
+        else:
+            selection = batch.block_indices[rows], batch.page_table, batch.request_ids[rows], batch.positions[rows]
+            listed = reference.expand_blocks(*selection, k_cache.shape[1])
+        self.slots = q, k_cache, v_cache, token_slots
+        self.expected = reference.attention(q[rows], k_cache, v_cache, listed)
 
 
 def make_blocks(
@@ -71,10 +66,26 @@ def make_blocks(
 
 def page_window(indices: Tensor, positions: Tensor, copies: int = 1) -> Blocks:
     """One request's recorded selections, over pages in no order. Copies stand for the rest of its chunk."""
-    pages = max(int(positions.max()), 0) // PAGE_SIZE + 1
+    pages = int(positions.max()) // PAGE_SIZE + 1
     page_table = torch.randperm(pages, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None]
     indices, positions = indices.repeat(copies, 1), positions.repeat(copies)
     return Blocks(indices, page_table, torch.zeros_like(positions, dtype=torch.int32), positions, 4)
+
+
+def valid_slots(blocks: Blocks) -> int:
+    length = blocks.positions + 1
+    return int(4 * ((blocks.indices >= 0) & (blocks.indices < length[:, None] // 4)).sum() + (length % 4).sum())
+
+
+def chosen_inputs(options: Namespace) -> Iterator[tuple[str, Blocks, bool]]:
+    """The name, the selection and whether it is to be scattered, for what `catalogue.add_inputs` parsed."""
+    if options.selections:
+        for name, (indices, positions) in read_windows(options.selections).items():
+            yield name, page_window(indices, positions, options.repeat), False
+        return
+    for name in options.workload:
+        requests, selections = WORKLOADS[name]
+        yield name, make_blocks(requests, shared=selections != "uniform", seed=options.seed), selections == "scattered"
 
 
 def scatter(token_slots: Tensor, pool_slots: int, seed: int = 0) -> Tensor:
@@ -95,6 +106,19 @@ def make_batch(
     seed: int = 0,
 ) -> Batch:
     blocks = make_blocks(requests, top_k=top_k, page_size=page_size, shared=shared, seed=seed)
+    return fill_batch(blocks, heads, dim, page_size, dtype, device, seed)
+
+
+def fill_batch(
+    blocks: Blocks,
+    heads: tuple[int, int],
+    dim: int = 256,
+    page_size: int = PAGE_SIZE,
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str = "cpu",
+    seed: int = 0,
+) -> Batch:
+    """Adds random normal Q, K and V."""
     generator = torch.Generator().manual_seed(seed)
     q = torch.randn(len(blocks.indices), heads[0], dim, generator=generator, dtype=dtype)
     pool = int(blocks.page_table.max()) + 1, page_size, heads[1], dim

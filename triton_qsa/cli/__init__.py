@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from triton_qsa import __version__
+from triton_qsa.bench.catalogue import add_inputs, new_file, positive
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -13,7 +14,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser("check", help="run every backend on this machine against the reference")
     check.add_argument("--full", action="store_true", help="add 7,810 rows over 65,536 slots (needs an NPU or a GPU)")
+    bench = commands.add_parser("bench", help="time the ops beside every peer that imports")
+    add_inputs(bench)
+    bench.add_argument("--runs", type=positive, default=20, metavar="N", help="timed calls of each (default: 20)")
+    bench.add_argument("--plot", type=new_file, metavar="FILE", help="draw time against context (needs matplotlib)")
     commands.add_parser("info", help="print the device, the versions and the available backends")
 
-    options = vars(parser.parse_args(argv))
-    return int(import_module(f"triton_qsa.cli.{options.pop('command')}").run(**options))
+    options = parser.parse_args(argv)
+    try:
+        return int(import_module(f"triton_qsa.cli.{options.command}").run(options))
+    except (ImportError, OSError, ValueError) as error:
+        raise SystemExit(f"triton-qsa: {error}") from None

@@ -1,6 +1,7 @@
 """`triton-qsa check`: every backend that this machine has, against the reference."""
 
 import os
+from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,15 +10,13 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 from rich.text import Text
-from torch import Tensor
 
 from triton_qsa import machine, proof, reference
 from triton_qsa.backends.triton import record_paths
-from triton_qsa.bench.workloads import PAGE_SIZE, SHIPPED_SHAPES, Request, make_batch, scatter
+from triton_qsa.bench.catalogue import SHIPPED_SHAPES, Request
+from triton_qsa.bench.workloads import Inputs, make_batch
 from triton_qsa.cli.info import print_stack, unavailable
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
-
-SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -55,31 +54,16 @@ def trials(on_accelerator: bool, full: bool) -> Iterator[Trial]:
             yield Trial(selection, (16, 2), (Request(57_726, 7_810),))
 
 
-def _inputs(trial: Trial, device: torch.device) -> tuple[tuple[Tensor, ...], Tensor, tuple[Tensor, Tensor]]:
-    """The op's arguments, a sample of rows, and the reference's result for those."""
-    batch = make_batch(trial.requests, trial.heads, top_k=trial.top_k, dtype=trial.dtype)
-    rows = torch.linspace(0, len(batch.q) - 1, SAMPLED_ROWS).round().long().unique()
-    arguments: tuple[Tensor, ...] = batch
-    if trial.selection == "blocks":
-        selection = batch.block_indices[rows], batch.page_table, batch.request_ids[rows], batch.positions[rows]
-        slots = reference.expand_blocks(*selection, PAGE_SIZE)
-    else:
-        *tensors, token_slots = batch.as_slots()
-        if trial.selection == "scattered":
-            token_slots = scatter(token_slots, len(batch.k_cache) * PAGE_SIZE)
-        arguments, slots = (*tensors, token_slots), token_slots[rows].tolist()
-    expected = reference.attention(batch.q[rows], batch.k_cache, batch.v_cache, slots)
-    return tuple(x.to(device) for x in arguments), rows, expected
-
-
 def _run_trial(trial: Trial, backends: list[str], device: torch.device) -> Iterator[tuple[str, str, str, str | None]]:
     """Each backend's name, path, error and fault."""
-    arguments, rows, expected = _inputs(trial, device)
-    op = block_sparse_attention if trial.selection == "blocks" else sparse_attention
+    batch = make_batch(trial.requests, trial.heads, top_k=trial.top_k, dtype=trial.dtype, device=device)
+    inputs = Inputs(batch, scattered=trial.selection == "scattered")
+    rows, expected = inputs.sampled_rows, inputs.expected
+    op, arguments = (block_sparse_attention, batch) if trial.selection == "blocks" else (sparse_attention, inputs.slots)
     for backend in backends:
         try:
             with record_paths() as paths:
-                out, lse = (x.cpu()[rows] for x in op(*arguments, backend=backend, return_lse=True))  # type: ignore[arg-type]
+                out, lse = (x.cpu()[rows] for x in op(*arguments, backend=backend, return_lse=True))
         except Exception as error:
             yield backend, "-", "-", f"{type(error).__name__}: {error}"
             continue
@@ -92,11 +76,11 @@ def _run_trial(trial: Trial, backends: list[str], device: torch.device) -> Itera
         yield backend, path, f"{reference.relative_l2(out, expected[0]):.4f}", fault
 
 
-def run(full: bool) -> int:
+def run(options: Namespace) -> int:
     device = machine.default_device()
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-    if full and machine.interpreting():
+    if options.full and machine.interpreting():
         raise SystemExit("triton-qsa: --full needs an NPU or a GPU; Triton's interpreter would take hours over it")
     print_stack(device)
     if machine.interpreting():
@@ -107,7 +91,7 @@ def run(full: bool) -> int:
     table = Table("selection", "heads", "dtype", "rows x width", "backend", "path", "rel. L2", "verdict", box=None)
     faults = [("triton", reasons["triton"])] if reasons["triton"] else []
     progress = Console(stderr=True)
-    planned = list(trials(not machine.interpreting(), full))
+    planned = list(trials(not machine.interpreting(), options.full))
     for trial in track(planned, "Checking", console=progress, transient=True, disable=not progress.is_terminal):
         for backend, path, error, fault in _run_trial(trial, backends, device):
             table.add_row(*trial.label, backend, path, error, Text("FAIL", "red") if fault else Text("ok", "green"))

@@ -1,5 +1,7 @@
 """`triton-qsa info`: the device, the versions, and which backends are available or why not."""
 
+from argparse import Namespace
+
 import torch
 
 from triton_qsa import dispatch, machine
@@ -7,7 +9,7 @@ from triton_qsa.problem import Case
 
 
 def typical_case(device: torch.device) -> Case:
-    return Case(device, 24, 2, 256, 2051, 65_536, True, False, machine.interpreting())
+    return Case(device, 24, 2, 256, 2051, 65_536, True, False)
 
 
 def unavailable(device: torch.device) -> dict[str, str | None]:
@@ -20,14 +22,14 @@ def print_stack(device: torch.device) -> None:
     print("Versions:", ", ".join(f"{name} {version}" for name, version in machine.versions(device).items()))
 
 
-def run() -> int:
+def run(options: Namespace) -> int:
     device = machine.default_device()
     print_stack(device)
     print("Backends:")
     for name, reason in unavailable(device).items():
         print(f"  {name:7}{f'not available: {reason}' if reason else 'available'}")
     try:
-        print('"auto" at (24,2) heads:', dispatch.decide_case(typical_case(device), "auto"))
-    except (RuntimeError, ValueError) as error:
+        print('"auto" at (24,2) heads:', dispatch.decide(typical_case(device), "auto"))
+    except RuntimeError as error:
         raise SystemExit(f"triton-qsa: {error}") from None
     return 0

@@ -32,7 +32,8 @@ def combine_kernel(
                 own = tl.load(split_lse + source + head, head < heads, 0.0)
                 new_peak = tl.maximum(peak, own, propagate_nan=tl.PropagateNan.ALL)
                 decay, weight = tl.exp(peak - new_peak), tl.exp(own - new_peak)
-                acc = acc * decay[:, None] + tl.load(split_out + source * DIM + at, head[:, None] < heads, 0.0) * weight[:, None]
+                result = tl.load(split_out + source * DIM + at, head[:, None] < heads, 0.0)
+                acc = acc * decay[:, None] + result * weight[:, None]
                 peak, total = new_peak, total * decay + weight
             target = pair * group + start
             store_result(out + target * DIM, lse + target, acc, peak, total, heads)

@@ -19,16 +19,18 @@ STEP_BLOCKS = tl.constexpr(STEP_TOKENS // 4)
 @triton.jit
 def store_entries(
     entries: tl.tensor, members: tl.tensor, keys: tl.tensor, masks: tl.tensor, count: tl.tensor,
-    table: tl.tensor, table_width: tl.tensor, page_shift: tl.tensor, pool_pages: tl.tensor,
+    page_table: tl.tensor, request: tl.tensor, table_stride: tl.tensor, table_width: tl.tensor,
+    page_shift: tl.tensor, pool_pages: tl.tensor,
 ) -> tl.tensor:
     """Stores the first `count` of PIECE keys, all of them real. Returns one of their slots, or -1 for a bad page.
 
-    `table` is the request's line of the page table, if keys are logical. It comes on chip in windows, as a load
-    per key would be a scalar loop.
+    With a page table, the keys are logical. The request's line comes on chip in windows, as a load per key would be
+    a scalar loop.
     """
     slots = shift_right(keys - FIRST_KEY, 5)
     inside = True
-    if table is not None:
+    if page_table is not None:
+        table = page_table + request.to(tl.int64) * table_stride
         logical = shift_right(slots, page_shift)
         column = tl.arange(0, TABLE_WINDOW)
         pages = tl.zeros_like(slots)
@@ -52,7 +54,7 @@ def append_tails(
 
     An entry that no row selects repeats one of the others, so that nothing else is read from the pool.
     """
-    lane = tl.arange(0, 32 + 32)
+    lane = tl.arange(0, 64)  # Up to 31 tails, and less than a step of filling.
     slots = tl.load(tails + lane, lane < rows, -1)
     filler = tl.maximum(filler, tl.max(slots))
     used = tl.max(tl.where(slots == -1, 0, lane + 1))

@@ -118,6 +118,7 @@ def slot_keys_kernel(
         fits = misfits == 0
         for i in range(width - whole):
             slot = tl.load(slots + whole + i).to(tl.int64)
-            fits &= (slot < 0) | ((slot % 4 == i) & ((i == 0) | ((slot == tail + 1) & (tail >= 0))) & ((slot | 3) < limit))
+            follows = (i == 0) | ((tail >= 0) & (slot == tail + 1))
+            fits &= (slot < 0) | (follows & (slot % 4 == i) & ((slot | 3) < limit))
             tail = tl.maximum(tail, slot)
         _store_row(keys, counts, tails, row, tokens, tokens != -1, tail.to(tl.int32), fits)

@@ -1,5 +1,7 @@
 """Allocates scratch and launches the kernels: keys, union, tile path, then the row path for what is left."""
 
+from math import ceil
+
 import torch
 from torch import Tensor
 
@@ -9,9 +11,10 @@ from triton_qsa.kernels.config import SORT_SIZES, STEP_TOKENS, TileConfig
 from triton_qsa.kernels.keys import block_keys_kernel, slot_keys_kernel
 from triton_qsa.kernels.row import row_kernel
 from triton_qsa.kernels.tile import tile_kernel
+from triton_qsa.kernels.tile_fused import fused_tile_kernel
 from triton_qsa.kernels.tiling import Tiling, tiling
 from triton_qsa.kernels.union import union_kernel
-from triton_qsa.problem import Blocks, Problem
+from triton_qsa.problem import Blocks, Problem, new_result
 
 MIN_SCALE = 1e-20  # Masks are added before scaling, and must outweigh any score after it.
 
@@ -30,7 +33,7 @@ def attend(problem: Problem, config: TileConfig) -> tuple[Tensor, Tensor, Tensor
     selection = problem.selection
     selection = type(selection)(*(_dense_rows(x) if isinstance(x, Tensor) else x for x in selection))  # type: ignore[arg-type]
     problem = problem._replace(q=_dense_rows(problem.q), selection=selection)
-    out, lse = problem.new_result()
+    out, lse = new_result(problem.q)
     done = out.new_zeros((len(out), problem.k_cache.shape[2]), dtype=torch.int32)
     with target.launching_on(out.device):
         if _may_tile(problem, config):
@@ -55,12 +58,12 @@ def _addressing(problem: Problem) -> tuple[int, ...]:
 
 
 def _may_tile(problem: Problem, config: TileConfig) -> bool:
-    """Whether the call has rows enough for a tile, and blocks of four tokens that lie evenly spaced in the pool."""
+    """Whether the call has blocks of four tokens that lie evenly spaced in the pool."""
     selection, page_size = problem.selection, problem.k_cache.shape[1]
     if isinstance(selection, Blocks) and (selection.block_size != 4 or page_size < 4 or page_size.bit_count() > 1):
         return False
     return (
-        min(len(problem.q), config.queries) * config.max_share >= 1
+        config.queries > 0
         and selection.width // 4 <= SORT_SIZES[-1]
         and (page_size % 4 == 0 or _cache_strides(problem.k_cache)[0] == _cache_strides(problem.v_cache)[0] == 0)
         and problem.scale >= MIN_SCALE
@@ -73,27 +76,36 @@ def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, d
     kv_heads = problem.k_cache.shape[2]
     group, cores = q_heads // kv_heads, target.cores(q.device)
     sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, problem.selection.width // 4, cores)
-    plan, scratch = ([q.new_empty(shape, dtype=dtype) for shape, dtype in kind] for kind in (sizes.plan, sizes.pipeline))
+    plan = [q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.plan]
+    scratch = [q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.pipeline]
     results = [out, lse, done]
     if sizes.splits > 1:  # Then there is one chunk.
-        dtypes = torch.float32, torch.float32, torch.int32
-        results = [x.new_empty((sizes.splits * rows, *x.shape[1:]), dtype=t) for x, t in zip(results, dtypes, strict=True)]
+        each = sizes.splits * rows
+        results = [lse.new_empty(each, q_heads, dim), lse.new_empty(each, q_heads), done.new_empty(each, kv_heads)]
 
     step = sizes.chunk_tiles * sizes.queries
     for start in range(0, rows, step):
         chunk = slice(start, min(start + step, rows))
         _plan(problem, config, sizes, chunk, plan)
-        shape = problem.scale, chunk.stop - start, sizes.queries, group, kv_heads
-        constants = {"HEADS": sizes.heads, "SEGMENT": config.segment, "DIM": dim}
-        tile_kernel[(sizes.programs,)](
-            *(x[start:] for x in (*results, q)), problem.k_cache, problem.v_cache, *plan[:4], *scratch, *scratch[-2:],
-            *shape, sizes.segments, sizes.splits, *_addressing(problem),
-            ROWS=sizes.rows, LANES=sizes.lanes, **constants, **target.TILE_OPTIONS,
-        )
-        if sizes.splits > 1:
-            combine_kernel[(min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),)](
-                out, lse, done, *results[:2], plan[2], *shape, sizes.splits, **constants, **target.VECTOR_OPTIONS
+        count = chunk.stop - start
+        tensors = *(x[start:] for x in (*results, q)), problem.k_cache, problem.v_cache, *plan[:3]
+        shape = problem.scale, count, sizes.queries, group, kv_heads
+        layout = sizes.segments, sizes.splits, *_addressing(problem)
+        tile = {"ROWS": sizes.rows, "LANES": sizes.lanes, "SEGMENT": config.segment, "DIM": dim}
+        if config.staged:
+            tile_kernel[(sizes.programs,)](
+                *tensors, plan[3], *scratch, *scratch[-2:], *shape, *layout, HEADS=sizes.heads, **tile,
+                **target.TILE_OPTIONS,
             )
+        else:
+            jobs = ceil(count / sizes.queries) * kv_heads * sizes.splits
+            fused_tile_kernel[(jobs,)](*tensors, *shape, *layout, **tile, num_warps=sizes.rows // 16, num_stages=2)
+
+    if sizes.splits > 1:
+        combine_kernel[(min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),)](
+            out, lse, done, *results[:2], plan[2], *shape, sizes.splits,
+            HEADS=sizes.heads, SEGMENT=config.segment, DIM=dim, **target.VECTOR_OPTIONS,
+        )
 
 
 def _plan(problem: Problem, config: TileConfig, sizes: Tiling, chunk: slice, plan: list[Tensor]) -> None:
@@ -117,7 +129,7 @@ def _plan(problem: Problem, config: TileConfig, sizes: Tiling, chunk: slice, pla
         )
     max_context = config.max_context if page_size >= STEP_TOKENS else 0.0
     union_kernel[(min(programs, sizes.chunk_tiles),)](
-        *plan, rows, sizes.queries, plan[0].shape[1], config.max_share, max_context, *paging,
+        *plan, rows, sizes.queries, plan[0].shape[1], sizes.max_share, max_context, *paging,
         LANES=sizes.lanes, **options,
     )
 

@@ -38,6 +38,17 @@ def _expand_blocks(
     return tl.where(selected, slots, -1)
 
 
+@triton.jit
+def _used_width(slots: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Where a row's trailing padding starts. A graph's padding rows are nothing else."""
+    column = tl.arange(0, 1024)
+    ends = tl.zeros([1024], tl.int32)
+    for start in range(0, width, 1024):
+        padding = tl.load(slots + start + column, column < width - start, -1).to(tl.float32) < 0
+        ends = tl.where(padding, ends, start + 1 + column)
+    return tl.max(ends)
+
+
 @triton.jit(do_not_specialize=["lse", "done", "indices", "page_table", "request_ids", "positions", "rows",
                                "group", "kv_heads", "width", "index_stride", "block_size", "requests",
                                "table_stride", "table_width", "table_page_size", "pool_slots", "page_size"])
@@ -67,7 +78,6 @@ def row_kernel(
             kv_head = pair % kv_heads
             first_head = job % parts * HEADS
             heads = group - first_head
-            columns = width
             if page_table is not None:
                 request = tl.load(request_ids + row).to(tl.int64)
                 position = tl.load(positions + row)
@@ -75,6 +85,8 @@ def row_kernel(
                 table = page_table + tl.minimum(tl.maximum(request, 0), requests - 1) * table_stride
                 pages = tl.where((request < requests) & (position < HUGE_INDEX), table_width, 0)
                 columns = tl.where(request < 0, 0, (width + 1) * block_size)
+            else:
+                columns = _used_width(indices + row * index_stride, width)
 
             first = row * q_row_stride + (kv_head * group + first_head) * q_head_stride
             queries = tl.load(q + first + strided(HEADS, q_head_stride)[:, None] + d[None, :],

@@ -29,6 +29,7 @@ class Tiling:
     segments: int  # The most in a union.
     splits: int  # Programs that share a union.
     programs: int
+    max_share: float
 
     # What the kernels are compiled for. None of these depends on the number of rows.
     rows: int
@@ -58,16 +59,20 @@ def tiling(
         ((4, 3, tile_rows), torch.float32),  # stats
         ((2, tile_rows, dim), torch.float32),  # acc
     ]
-    cores = min(cores, PIPELINE_BYTES // sum(prod(shape) * kind.itemsize for shape, kind in banks))
+    if config.staged:
+        cores = min(cores, PIPELINE_BYTES // sum(prod(shape) * kind.itemsize for shape, kind in banks))
 
     # Tiles shrink until the cores' last turn is full. With few rows, their unions are then split as well.
     turns = ceil(ceil(rows / config.queries) * kv_heads / cores)
     queries = min(config.queries, rows, DRAFT_ROWS * ceil(rows * kv_heads / (turns * cores * DRAFT_ROWS)))
-    segments = ceil(queries * min(top_k * config.max_share + 1, MAX_ENTRIES_PER_ROW) / (segment // 4))
+    spare_cores = cores // (ceil(rows / queries) * kv_heads)
+    max_share = 1.0 if spare_cores > 1 else config.max_share  # The row path would leave them idle.
+    entries = min(queries * (top_k * max_share + 1), config.queries * MAX_ENTRIES_PER_ROW)
+    segments = ceil(entries / (segment // 4))
     capacity = segments * segment // 4
     blocks = next(size for size in SORT_SIZES if size >= top_k)
     tiles = min(ceil(rows / queries), PLAN_BYTES // (4 * (2 * capacity + 2 + queries * (blocks + 2))))
-    splits = max(min(cores // (ceil(rows / queries) * kv_heads), segments), 1)
+    splits = max(min(spare_cores, segments), 1)
     programs = min(cores, tiles * kv_heads * splits)
 
     plan: tuple[Buffer, ...] = (
@@ -76,6 +81,7 @@ def tiling(
         ((tiles * queries + 1, blocks), torch.float32),  # The merge reads ahead.
         *[((tiles * queries,), torch.int32)] * 2,
     )
-    pipeline = tuple(((programs, *shape), kind) for shape, kind in banks)
+    pipeline = tuple(((programs, *shape), kind) for shape, kind in banks if config.staged)
     heads = min(_power_of_two(group, 2), 16)
-    return Tiling(queries, tiles, segments, splits, programs, tile_rows, lanes, heads, blocks, plan, pipeline)
+    compiled_for = tile_rows, lanes, heads, blocks
+    return Tiling(queries, tiles, segments, splits, programs, max_share, *compiled_for, plan, pipeline)

@@ -10,11 +10,6 @@ from triton_qsa.kernels.steps import HUGE_INDEX, narrow, take
 
 
 @triton.jit
-def _line(page_table: tl.tensor, request: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    return page_table + request.to(tl.int64) * stride
-
-
-@triton.jit
 def _find_members(
     blocks: tl.tensor, keys: tl.tensor, counts: tl.tensor, positions: tl.tensor, rows: tl.tensor, BLOCKS: tl.constexpr
 ) -> tl.tensor:
@@ -74,6 +69,7 @@ def union_kernel(
         length = 0
         whole = 0
         filler = -1  # The slot of some entry.
+        requests = tl.zeros([LANES], tl.int32)
 
         if page_table is not None:
             requests = narrow(tl.load(request_ids + first_row + lane, lane < live, 0))
@@ -92,7 +88,7 @@ def union_kernel(
                                           positions + first_row, live, BLOCKS)
                     filler = store_entries(entries + at + start, members + at + start,
                                            listed * 128 + (3 * 32 + FIRST_KEY), found, context - start,
-                                           _line(page_table, sole, table_stride), table_width, page_shift, pool_pages)
+                                           page_table, sole, table_stride, table_width, page_shift, pool_pages)
                     length = tl.where(filler < 0, capacity, length)
 
         # A round finishes a request or takes a row's whole quota. (A `while` crashes the compilers of the 3.2 line.)
@@ -100,13 +96,8 @@ def union_kernel(
             if (remaining > 0) & (length <= limit):
                 # The counts go down in memory: an address from a loop-carried vector is read one by one on Ascend.
                 unread = tl.load(counts + first_row + lane, lane < live, 0)
-                offer = unread
-                if page_table is not None:
-                    request = tl.min(tl.where(unread == 0, HUGE_INDEX, requests))
-                    offer = tl.where(requests == request, unread, 0)
-                    table = _line(page_table, request, table_stride)
-                else:
-                    table: tl.constexpr = None
+                request = tl.min(tl.where(unread == 0, HUGE_INDEX, requests))
+                offer = tl.where(requests == request, unread, 0)
                 to = at + length
 
                 count = tl.max(offer)
@@ -119,7 +110,8 @@ def union_kernel(
                         rest = tl.load(own + start + place, place < count - start, 0.0).to(tl.int32, bitcast=True)
                         filler = store_entries(entries + to + start, members + to + start,
                                                tl.maximum(rest, take(rest, place * 0)), tl.full([PIECE], bit, tl.int32),
-                                               count - start, table, table_width, page_shift, pool_pages)
+                                               count - start,
+                                               page_table, request, table_stride, table_width, page_shift, pool_pages)
                         length = tl.where(filler < 0, capacity, length)
                 else:
                     tagged, given = next_keys(keys, ends - unread, offer, quota, source, owner)
@@ -128,8 +120,8 @@ def union_kernel(
                     for start in range(0, tl.where(length <= limit, count, 0), PIECE):
                         first = tl.gather(distinct, tl.minimum(start + place, count - 1), 0).to(tl.int32)
                         filler = store_entries(entries + to + start, members + to + start,
-                                               take(blocks, first), take(masks, first) & ~SIGN,
-                                               count - start, table, table_width, page_shift, pool_pages)
+                                               take(blocks, first), take(masks, first) & ~SIGN, count - start,
+                                               page_table, request, table_stride, table_width, page_shift, pool_pages)
                         length = tl.where(filler < 0, capacity, length)
 
                 tl.debug_barrier()

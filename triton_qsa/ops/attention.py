@@ -1,8 +1,12 @@
 """QSA attention over a KV pool. docs/api.md has the whole contract."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
-from triton_qsa import dispatch
+from triton_qsa import dispatch, machine
+from triton_qsa.backends import triton
 from triton_qsa.ops import checks, library
 
 
@@ -32,7 +36,7 @@ def sparse_attention(
         [rows, q_heads, dim] in `q`'s dtype. A row with no slot is zero, and its LSE is -inf.
     """
     checks.check_query_and_caches(q, k_cache, v_cache, checks.FLAT_OR_PAGED)
-    checks.check_row_indices("token_slots", token_slots, {2: "[rows, width]"}, q)
+    checks.check_slots(q, token_slots)
     checks.check_scale(softmax_scale)
     out, lse = library.sparse_attention(q, k_cache, v_cache, token_slots, softmax_scale, backend, return_lse, validate)
     return (out, lse) if return_lse else out
@@ -84,5 +88,33 @@ def explain(
     Only shapes, strides and the device are read. The block op decides as this does for its expanded selection.
     """
     checks.check_query_and_caches(q, k_cache, v_cache, checks.FLAT_OR_PAGED)
-    checks.check_row_indices("token_slots", token_slots, {2: "[rows, width]"}, q)
-    return dispatch.decide(q, k_cache, v_cache, token_slots.shape[1], backend)
+    checks.check_slots(q, token_slots)
+    return dispatch.decide(dispatch.describe(q, k_cache, v_cache, token_slots.shape[1]), backend)
+
+
+def warmup(
+    q_heads: int,
+    kv_heads: int,
+    dim: int = 256,
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    index_dtypes: torch.dtype | Sequence[torch.dtype] = torch.int32,
+    device: torch.device | str | None = None,
+    backend: str = "auto",
+) -> None:
+    """Compiles all that both ops need for a head shape, at any row count, width and pool size.
+
+    It does nothing unless the Triton backend would serve the shape on an NPU or a GPU.
+
+    Args:
+        index_dtypes: One dtype, or those of `block_indices` (and `token_slots`), `page_table`, `request_ids` and
+            `positions`.
+        device: The current NPU or GPU if None.
+    """
+    index_dtypes = checks.check_index_dtypes(index_dtypes)
+    device = machine.default_device() if device is None else device
+    q, cache = (torch.empty(1, heads, dim, dtype=dtype, device=device) for heads in (q_heads, kv_heads))
+    checks.check_query_and_caches(q, cache, cache, checks.FLAT_OR_PAGED)
+    case = dispatch.describe(q, cache, cache, 1)
+    if dispatch.decide(case, backend).backend == "triton" and not machine.interpreting():
+        triton.warmup(case, dtype, index_dtypes)

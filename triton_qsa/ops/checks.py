@@ -1,6 +1,7 @@
 """Argument checks. Each error names the argument, what it was and what is needed."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,24 +12,33 @@ PAGED = {4: "[pages, page_size, kv_heads, dim]"}
 FLAT_OR_PAGED = {3: "[slots, kv_heads, dim]", **PAGED}
 
 
-def _check_tensor(name: str, x: Tensor, layouts: dict[int, str], dtypes: tuple[torch.dtype, ...], q: Tensor) -> None:
+def _check_tensor(
+    name: str,
+    x: Tensor,
+    layouts: dict[int, str],
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device | None,
+    rows: int | None = None,
+) -> torch.Size:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, but is a {type(x).__name__}")
-    if x.ndim not in layouts:
-        raise ValueError(f"{name} must be {' or '.join(layouts.values())}, but has shape {list(x.shape)}")
+    shape = x.shape
+    if len(shape) not in layouts:
+        raise ValueError(f"{name} must be {' or '.join(layouts.values())}, but has shape {list(shape)}")
     if x.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(str(dtype) for dtype in dtypes)}, but is {x.dtype}")
-    if x.device != q.device:
-        raise ValueError(f"{name} must be on q's device, {q.device}, but is on {x.device}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} must be on q's device, {device}, but is on {x.device}")
+    if rows is not None and shape[0] != rows:
+        raise ValueError(f"{name} must have q's {rows} rows, but has {shape[0]}")
+    return shape
 
 
 def check_query_and_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, layouts: dict[int, str]) -> None:
-    _check_tensor("q", q, {3: "[rows, q_heads, dim]"}, FLOATS, q)
-    _check_tensor("k_cache", k_cache, layouts, (q.dtype,), q)
-    _check_tensor("v_cache", v_cache, layouts, (q.dtype,), q)
-    shape = k_cache.shape
-    _, q_heads, dim = q.shape
-    if v_cache.shape != shape:
+    _, q_heads, dim = _check_tensor("q", q, {3: "[rows, q_heads, dim]"}, FLOATS, None)
+    dtype, device = (q.dtype,), q.device
+    shape = _check_tensor("k_cache", k_cache, layouts, dtype, device)
+    if _check_tensor("v_cache", v_cache, layouts, dtype, device) != shape:
         raise ValueError(f"v_cache must have k_cache's shape, {list(shape)}, but has {list(v_cache.shape)}")
     if dim == 0 or shape[-1] != dim:
         raise ValueError(f"q and k_cache must have one positive head dimension, but have {dim} and {shape[-1]}")
@@ -38,27 +48,29 @@ def check_query_and_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, layouts:
         raise ValueError(f"k_cache must have a positive page size, but has shape {list(shape)}")
 
 
-def check_row_indices(name: str, x: Tensor, layouts: dict[int, str], q: Tensor) -> None:
-    _check_tensor(name, x, layouts, INTEGERS, q)
-    if x.shape[0] != q.shape[0]:
-        raise ValueError(f"{name} must have q's {q.shape[0]} rows, but has {x.shape[0]}")
+def check_slots(q: Tensor, token_slots: Tensor) -> None:
+    _check_tensor("token_slots", token_slots, {2: "[rows, width]"}, INTEGERS, q.device, q.shape[0])
 
 
-def check_block_size(block_size: int) -> None:
-    if not isinstance(block_size, int):
-        raise TypeError(f"block_size must be an int, but is a {type(block_size).__name__}")
-    if block_size < 1:
-        raise ValueError(f"block_size must be positive, but is {block_size}")
+def check_index_dtypes(index_dtypes: torch.dtype | Sequence[torch.dtype]) -> Sequence[torch.dtype]:
+    four = [index_dtypes] * 4 if isinstance(index_dtypes, torch.dtype) else index_dtypes
+    if len(four) != 4 or not set(four) <= set(INTEGERS):
+        raise TypeError(f"index_dtypes must be one or four of {INTEGERS}, but is {index_dtypes}")
+    return four
 
 
 def check_blocks(
     q: Tensor, block_indices: Tensor, page_table: Tensor, request_ids: Tensor, positions: Tensor, block_size: int
 ) -> None:
-    check_row_indices("block_indices", block_indices, {2: "[rows, top_k]"}, q)
-    _check_tensor("page_table", page_table, {2: "[requests, pages]"}, INTEGERS, q)
-    check_row_indices("request_ids", request_ids, {1: "[rows]"}, q)
-    check_row_indices("positions", positions, {1: "[rows]"}, q)
-    check_block_size(block_size)
+    device, rows = q.device, q.shape[0]
+    _check_tensor("block_indices", block_indices, {2: "[rows, top_k]"}, INTEGERS, device, rows)
+    _check_tensor("page_table", page_table, {2: "[requests, pages]"}, INTEGERS, device)
+    _check_tensor("request_ids", request_ids, {1: "[rows]"}, INTEGERS, device, rows)
+    _check_tensor("positions", positions, {1: "[rows]"}, INTEGERS, device, rows)
+    if not isinstance(block_size, int):
+        raise TypeError(f"block_size must be an int, but is a {type(block_size).__name__}")
+    if block_size < 1:
+        raise ValueError(f"block_size must be positive, but is {block_size}")
 
 
 def check_scale(softmax_scale: float | None) -> None:

@@ -1,12 +1,17 @@
-"""The custom ops behind the public functions. They take arguments that have been checked."""
+"""The custom ops behind the public functions. They take arguments that have been checked.
 
+Both return an output and an LSE, which means nothing unless it was asked for.
+"""
+
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from triton_qsa import dispatch
-from triton_qsa.problem import Blocks, Problem, TokenSlots
+from triton_qsa.problem import Blocks, Problem, TokenSlots, new_result
 
 _SLOTS_AT_A_TIME = 2**22
 _NO_PAGE = 2**31 - 1  # Past every pool.
@@ -35,21 +40,22 @@ def _attend(
     return_lse: bool,
     validate: bool,
 ) -> tuple[Tensor, Tensor]:
-    decision = dispatch.decide(q, k_cache, v_cache, selection.width, backend)
+    width = selection.width
+    decision = dispatch.decide(dispatch.describe(q, k_cache, v_cache, width), backend)
     if k_cache.ndim == 3:
         k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
-    scale = q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
+    scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
     problem = Problem(q, k_cache, v_cache, selection, scale, return_lse)
     if validate:
         _validate(problem)
 
-    if q.shape[0] and selection.width and k_cache.shape[0]:
+    if width and q.numel() and k_cache.numel():
         out, lse = dispatch.BACKENDS[decision.backend].run(problem)
     else:  # Nothing can be read, so every row is an edge row.
-        out, lse = problem.new_result()
+        out, lse = new_result(q)
         for rows in problem.row_chunks(_SLOTS_AT_A_TIME):
             problem.settle_edge_rows(out[rows], lse[rows], problem.slots(rows))
-    return out, lse if return_lse else lse.new_empty(0)
+    return out, lse
 
 
 def _sparse_attention(
@@ -77,20 +83,20 @@ def _block_sparse_attention(
     return _attend(q, k_cache, v_cache, Blocks(block_indices, page_table, request_ids, positions, block_size), *options)
 
 
-def _fake(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *_, return_lse, _validate = arguments
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2] if return_lse else (0,), dtype=torch.float32)
+def _fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return new_result(q)
 
 
 def _no_backward(*_: Any) -> NoReturn:
     raise RuntimeError("triton_qsa's attention is for inference and has no gradient; run it under torch.no_grad()")
 
 
-# `torch.library.custom_op` would spend the whole budget for a call's Python on its own wrappers.
 _library = torch.library.Library("triton_qsa", "DEF")
 
 
-def _define(name: str, selection: str, kernel: Any) -> Any:
+def _define(
+    name: str, selection: str, kernel: Callable[..., tuple[Tensor, Tensor]]
+) -> Callable[..., tuple[Tensor, Tensor]]:
     _library.define(
         f"{name}(Tensor q, Tensor k_cache, Tensor v_cache, {selection}, "
         "float? softmax_scale, str backend, bool return_lse, bool validate) -> (Tensor, Tensor)",
@@ -99,7 +105,17 @@ def _define(name: str, selection: str, kernel: Any) -> Any:
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"triton_qsa::{name}", _fake, lib=_library)
     torch.library.register_autograd(f"triton_qsa::{name}", _no_backward, lib=_library)
-    return getattr(torch.ops.triton_qsa, name).default
+    op = getattr(torch.ops.triton_qsa, name).default
+
+    def call(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+        # Torch's dispatcher would more than double a call's Python, so it is used only when something is watching.
+        traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+        special = (
+            type(q) is not Tensor or q.is_meta or q.requires_grad or k_cache.requires_grad or v_cache.requires_grad
+        )
+        return (op if traced or special else kernel)(q, k_cache, v_cache, *rest)
+
+    return call
 
 
 sparse_attention = _define("sparse_attention", "Tensor token_slots", _sparse_attention)

@@ -6,6 +6,7 @@ A method gets the operation's operands, then its lists of numbers, then its text
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 from math import ceil, log, prod
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ _COMPARE = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equ
             "ge": np.greater_equal}  # fmt: skip
 
 
+@cache
 def _pipes(text: str) -> list[str]:
     return re.findall(r"<PIPE_(\w+)>", text)
 
@@ -66,7 +68,7 @@ class Core:
 
     def pointer_cast(self, address: int, text: str) -> Memref:
         shape, dtype, space = result_type(text)
-        memory, base = (self._ub_bits, address * 8) if dtype == bool else (self._ub, address)
+        memory, base = (self._ub_bits, address * 8) if dtype.kind == "b" else (self._ub, address)
         return Memref(space, memory, base, dtype, 0, shape, dense(shape))
 
     def alloca(self, text: str) -> Memref:
@@ -181,7 +183,7 @@ class Core:
     # The vector unit.
 
     def _note_vector(self, cycles_per_vector: float, *operands: Any) -> None:
-        widest = max(prod(x.shape) * x.dtype.itemsize / (8 if x.dtype == bool else 1)
+        widest = max(prod(x.shape) * x.dtype.itemsize / (8 if x.dtype.kind == "b" else 1)
                      for x in operands if isinstance(x, Memref))  # fmt: skip
         self.note("work", "V", rates.VECTOR_START + cycles_per_vector * ceil(widest / 256))
 

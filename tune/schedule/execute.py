@@ -45,12 +45,10 @@ def execute(launch: Launch) -> list[list[Core]]:
         raise RuntimeError(f"{launch.kernel.__name__} doesn't lower: {launch.compiled.log[-1000:]}")
     functions, name = translate(launch.compiled.log), launch.kernel.__name__
     if name in functions:
-        roles = {"vector0": functions[name]}
+        roles = {"cube" if "func_core_type<AIC>" in launch.compiled.log else "vector0": functions[name]}
     else:
-        roles = {
-            "cube": functions[f"{name}_mix_aic"],
-            **dict.fromkeys(("vector0", "vector1"), functions[f"{name}_mix_aiv"]),
-        }
+        cube, vector = functions[f"{name}_mix_aic"], functions[f"{name}_mix_aiv"]
+        roles = {"cube": cube, "vector0": vector, "vector1": vector}
 
     arguments = _arguments(launch)
     programs = []

@@ -28,7 +28,7 @@ def replay(cores: list[Core], copy_cycles: float, misses: Mapping[str, float]) -
     """`misses` is, for each tensor, the share of its traffic that goes to HBM and not to L2."""
     busy: Counter[str] = Counter()
     flags: dict[Any, deque[float]] = defaultdict(deque)
-    ends = []
+    ends: list[float] = []
 
     def walk(core: Core) -> Iterator[None]:
         free: dict[str, float] = defaultdict(float)  # When each pipe ends what it was given. "S" issues to the others.

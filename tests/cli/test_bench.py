@@ -1,0 +1,115 @@
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import batch
+from triton_qsa import reference, sparse_attention
+from triton_qsa.bench import contenders
+from triton_qsa.bench.measure import measure
+from triton_qsa.bench.workloads import Inputs
+from triton_qsa.cli import bench, main
+
+QUICK = ["bench", "--heads", "3,1", "--runs", "2"]
+
+
+@pytest.fixture
+def window(tmp_path):
+    path = tmp_path / "own.npz"
+    np.savez(path, **{"[bold]ctx64_blocks": np.array([[3, 1], [0, 3]], np.int16), "ctx64_positions": [62, 63]})
+    return path
+
+
+def test_writes_a_table_json_and_a_plot(tmp_path, capsys):
+    files = "--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")
+    assert main([*QUICK, "--workload", "decode-1x4", *files]) == 0
+    report = json.loads((tmp_path / "out.json").read_text())
+    ours = report["records"][0]
+    assert (ours["workload"], ours["rows"], ours["context"], ours["ratio"]) == ("decode-1x4", 4, 32770.5, 1)
+    assert 0 < ours["p20_us"] <= ours["p50_us"] <= ours["p80_us"]
+    assert ours["tflops"] == pytest.approx(4 * 3 * 256 * (4 * 2048 + 6) / ours["p50_us"] / 1e6)
+    assert report["versions"]["torch"] == torch.__version__
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    assert ours["contender"] in capsys.readouterr().out
+
+
+def test_runs_a_users_selections_and_keeps_their_names_as_text(window, capsys):
+    assert main([*QUICK, "--selections", str(window)]) == 0
+    assert "[bold]ctx64 " in capsys.readouterr().out
+
+
+def test_a_wrong_contender_is_not_timed_and_a_missing_one_is_named(window, monkeypatch, capsys):
+    field = {"wrong": lambda inputs: lambda: inputs.batch.q, "absent": lambda _: __import__("no_such_peer")}
+    monkeypatch.setattr(bench, "contenders", lambda _: field)
+    assert main([*QUICK, "--selections", str(window)]) == 1
+    report = capsys.readouterr().out
+    assert "wrong failed: WrongResultError: the output is outside" in report
+    assert "absent skipped: No module named 'no_such_peer'" in report
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"other": [1]}, "has no array whose name ends in _blocks"),
+        ({"ctx8_blocks": [[1]]}, "needs its positions in an array ctx8_positions"),
+        ({"ctx8_blocks": [[1.5]], "ctx8_positions": [7]}, "must be integer"),
+        ({"ctx8_blocks": [[1]], "ctx8_positions": [7, 8]}, r"not int64 \[1, 1\] and int64 \[2\]"),
+        ({"ctx8_blocks": [[1]], "ctx8_positions": [-7]}, "must be from 0"),
+    ],
+)
+def test_a_bad_selections_file_is_explained(tmp_path, arrays, message):
+    np.savez(tmp_path / "bad.npz", **arrays)
+    with pytest.raises(SystemExit, match=message):
+        main([*QUICK, "--selections", str(tmp_path / "bad.npz")])
+
+
+@pytest.mark.parametrize("content", [b"", b"ctx8_blocks", b"PK\x03\x04cut short"])
+def test_a_file_that_is_no_archive_is_explained(tmp_path, content):
+    (tmp_path / "bad.npz").write_bytes(content)
+    with pytest.raises(SystemExit, match=r"bad\.npz is not an \.npz"):
+        main([*QUICK, "--selections", str(tmp_path / "bad.npz")])
+
+
+def _through_table(q, k, v, table, requests, positions):
+    slots = table[requests[:, None], positions.clamp(min=0)].masked_fill(positions < 0, -1)
+    return sparse_attention(q, k, v, slots, backend="torch")
+
+
+def _standin_qsa_prefill(q, k, v, blocks, request_table, request_row, length, base, scale=1 / 16):
+    assert (length - base, request_row.dtype, request_table.dtype) == (len(q), torch.int64, torch.int32)
+    slots = reference.expand_blocks(blocks, request_table, request_row.expand(len(q)), torch.arange(base, length), 1)
+    return reference.attention(q, k, v, slots, scale)[0]
+
+
+def _standin_sglang_prefill(q, k_cache, v_cache, slot_table, indices, cu_q, kv_lens, scale, *, max_q):
+    entry = torch.repeat_interleave(cu_q.diff().long())
+    visible = torch.arange(len(q), device=q.device) - cu_q[entry + 1] + kv_lens[entry] + 1
+    assert max_q == cu_q.diff().max()
+    unread = torch.arange(indices.shape[1], device=q.device) >= visible[:, None]
+    return _through_table(q, k_cache, v_cache, slot_table, entry, indices.masked_fill(unread, -1))
+
+
+def _standin_sglang_decode(q, k_cache, v_cache, req_to_token, row_req_pool_indices, indices, seq_lens, scale):
+    positions = indices.masked_fill(indices >= seq_lens[:, None], -1)
+    return _through_table(q, k_cache, v_cache, req_to_token, row_req_pool_indices, positions)
+
+
+@pytest.mark.parametrize(
+    ("device_type", "name"), [(kind, name) for kind in ("npu", "cuda") for name in contenders.contenders(kind)]
+)
+def test_each_contender_gets_inputs_in_its_own_form(monkeypatch, cann_calls, device_type, name):
+    """The peers are stand-ins with the signatures of sgl-kernel-npu and SGLang 1.0.1."""
+    npu = SimpleNamespace(
+        qsa_prefill=_standin_qsa_prefill, qsa_sparse_attention=lambda *a: sparse_attention(*a, backend="torch")
+    )
+    gpu = SimpleNamespace(
+        sparse_gqa_paged_prefill_triton=_standin_sglang_prefill, sparse_gqa_decode_splitk_triton=_standin_sglang_decode
+    )
+    monkeypatch.setitem(sys.modules, "sgl_kernel_npu.operators.attention", npu)
+    monkeypatch.setitem(sys.modules, "sglang.srt.layers.attention.qsa.sparse_attn", gpu)
+    inputs = Inputs(batch((200, 4), (9, 3), dim=256))
+    record = measure(contenders.contenders(device_type)[name](inputs), inputs, runs=1)
+    assert record["tile_share"] == (1 if name.startswith("triton") else None)

@@ -1,0 +1,64 @@
+"""Checks and times one call, by the host's clock, so that planning, packing, launches and syncs all count."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from triton_qsa import reference
+from triton_qsa.backends.triton import record_paths
+from triton_qsa.bench.catalogue import Request
+from triton_qsa.bench.workloads import Inputs, make_batch
+from triton_qsa.ops.attention import block_sparse_attention
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def measure(call: Callable[[], Any], inputs: Inputs, runs: int) -> dict[str, float | None]:
+    device = inputs.batch.q.device
+    module = torch.get_device_module(device)
+    with record_paths() as paths:
+        out = call()  # This one compiles.
+    if fault := reference.mismatch([out[inputs.sampled_rows]], inputs.expected):
+        raise WrongResultError(fault)
+    del out
+
+    peak = None
+    if device.type != "cpu":
+        before = module.memory_allocated()
+        module.reset_peak_memory_stats()
+        call()
+        peak = (module.max_memory_allocated() - before) / 2**20
+
+    microseconds = []
+    for _ in range(runs):
+        module.synchronize()
+        start = time.perf_counter()
+        call()
+        module.synchronize()
+        microseconds.append((time.perf_counter() - start) * 1e6)
+    p20, p50, p80 = np.percentile(microseconds, [20, 50, 80]).tolist()
+
+    q, _, _, token_slots = inputs.slots
+    useful_flops = 4 * q.shape[1] * q.shape[2] * int((token_slots >= 0).sum())
+    tile_share = float(paths[0].float().mean()) if paths else None
+    return {"p20_us": p20, "p50_us": p50, "p80_us": p80, "tflops": useful_flops / p50 / 1e6, "peak_mib": peak,
+            "tile_share": tile_share}  # fmt: skip
+
+
+def dispatch_overhead_us(device: torch.device, calls: int = 5000) -> float:
+    """The median time of a repeated call whose backend does nothing: the checks, the custom op and the decision."""
+    batch = make_batch([Request(100, 4)], device=device)
+    result = batch.q.clone(), batch.q.new_empty(batch.q.shape[:2], dtype=torch.float32)
+    times = []
+    with patch("triton_qsa.backends.torch.run", lambda _: result):
+        for _ in range(calls):
+            start = time.perf_counter()
+            block_sparse_attention(*batch, backend="torch", return_lse=True)
+            times.append(time.perf_counter() - start)
+    return float(np.median(times)) * 1e6

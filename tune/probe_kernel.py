@@ -1,0 +1,25 @@
+"""The kernel that `probe` models. It can be defined only once the stand-in device is in place."""
+
+import triton
+import triton.language as tl
+
+from triton_qsa.kernels.steps import LOWEST, softmax_step
+
+
+@triton.jit
+def one_query_kernel(
+    out: tl.tensor, q: tl.tensor, cache: tl.tensor, slots: tl.tensor, rows: tl.tensor, width: tl.tensor
+) -> None:
+    """16 heads attend to gathered [K, V] rows of 512, which serve as keys and as values. RoPE is left out."""
+    d = tl.arange(0, 512)[None, :]
+    heads = tl.arange(0, 16)[:, None] * 512 + d
+    for row in range(rows):
+        queries = tl.load(q + row * 16 * 512 + heads)
+        acc = tl.zeros([16, 512], tl.float32)
+        peak = tl.full([16], LOWEST, tl.float32)
+        total = tl.zeros([16], tl.float32)
+        for start in range(0, width, 64):
+            packed = tl.load(cache + tl.load(slots + row * width + start + tl.arange(0, 64))[:, None] * 512 + d)
+            weights, peak, total, decay = softmax_step(tl.dot(queries, tl.trans(packed)), peak, total, 1 / 16)
+            acc = acc * decay[:, None] + tl.dot(weights.to(tl.bfloat16), packed)
+        tl.store(out + row * 16 * 512 + heads, (acc / total[:, None]).to(tl.bfloat16))
