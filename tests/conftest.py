@@ -13,7 +13,7 @@ from triton_qsa.kernels.config import default_config
 
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
-    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
 
 
 @pytest.fixture(autouse=True)

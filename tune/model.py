@@ -2,14 +2,13 @@
 
 import argparse
 import json
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from statistics import geometric_mean
 from typing import Any
-
-import torch
 
 from triton_qsa.bench.catalogue import add_inputs
 from triton_qsa.bench.workloads import chosen_inputs, valid_slots
@@ -24,7 +23,6 @@ FIGURES = ("modelled_us", "serial_us", "slow_copy_us")
 
 
 def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
-    torch.set_num_threads(1)
     records = []
     with standin_device(args.soc) as launches:
         for name, blocks, scattered in chosen_inputs(args):
@@ -63,6 +61,7 @@ def main() -> int:
         f"{'op':23}{'workload':14}{'heads':7}modelled us   ratio  serial  250 ns  tiled  plan  busiest pipes",
         flush=True,
     )
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
     with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
         by_op = list(pool.map(partial(model, args), args.op))
     for records in filter(None, by_op):
