@@ -130,8 +130,7 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Laun
         sampled, done = _record(launches, call.problem(rows, "cpu"), config)
     runs = {launch.kernel: (_jobs(launch), execute(launch)) for launch in sampled}
 
-    clearing = rates.LAUNCH_US  # Zeroing `done` takes a launch too.
-    result = Estimate(clearing, clearing, clearing, float(done.float().mean()))
+    result = Estimate(tile_share=float(done.float().mean()))
     pool_bytes = call.pool_bytes_from_hbm(soc)
     for launch in whole:
         jobs, programs = runs[launch.kernel]

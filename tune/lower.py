@@ -52,7 +52,7 @@ def calls(soc: str, quick: bool) -> Iterator[tuple[Problem, TileConfig]]:
 
 def _describe(launch: Launch) -> str:
     """The constants and the users' dtypes that set a specialisation apart."""
-    users = ("out", "block_indices", "token_slots", "indices", "page_table", "request_ids", "positions")
+    users = ("out", "block_indices", "token_slots", "indices", "page_table", "given_requests", "given_positions")
     arguments: dict[str, Any] = launch.arguments
     dtypes = [str(arguments[name].dtype).removeprefix("torch.") for name in users if arguments.get(name) is not None]
     return " ".join([*(f"{name}={value}" for name, value in arguments.items() if name.isupper()), ",".join(dtypes)])

@@ -58,7 +58,7 @@ class DryRun(TorchDispatchMode):
 def test_8192_rows_take_16_launches_and_128_mib_at_most(monkeypatch, heads, op, top_k, cores):
     dry = DryRun(monkeypatch, cores)
     dry.attend(op, 8192, heads, top_k)
-    assert 4 <= len(dry.grids) <= 16 - len(dry.ops)
+    assert 5 <= len(dry.grids) <= 16 - len(dry.ops)
     assert dry.bytes <= 124 * 2**20  # Ascend's compiler adds a workspace for the row path.
 
 
@@ -67,7 +67,7 @@ def test_8192_rows_take_16_launches_and_128_mib_at_most(monkeypatch, heads, op, 
 def test_few_rows_are_split_over_the_cores_in_little_scratch(monkeypatch, rows, heads):
     dry = DryRun(monkeypatch, 24)
     dry.attend("blocks", rows, heads, 2048)
-    assert dry.grids[2] >= (10,)
+    assert dry.grids[3] >= (10,)
     assert dry.bytes <= 124 * 2**20
 
 

@@ -17,7 +17,7 @@ def plan(monkeypatch, triton_run):
         def run(*args, **kwargs):
             if kernel.fn.__name__ == "union_kernel":
                 arguments.update(zip(kernel.arg_names, args, strict=False))
-            if kernel.fn.__name__.endswith(("keys_kernel", "union_kernel")):
+            if kernel.fn.__name__.endswith(("prepare_kernel", "keys_kernel", "union_kernel")):
                 launcher(kernel, grid)(*args, **kwargs)
 
         return run

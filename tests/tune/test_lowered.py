@@ -37,8 +37,8 @@ def test_finds_a_fault(lowered, kernel, fault):
 
 
 def test_nothing_compiles_after_warmup(lowered):
-    # Keys and union for both ops at three widths; the tile kernel whole and split; combine; both ops' row kernels.
-    assert lowered["compilations"] == {"in warm-up": 6 + 6 + 2 + 1 + 2, "after it": 0}
+    # Each op has a prepare and a row kernel, and keys and union at three widths. Both use tile (twice) and combine.
+    assert lowered["compilations"] == {"in warm-up": 2 * (2 + 2 * 3) + 3, "after it": 0}
 
 
 @pytest.mark.parametrize("selection", ["Blocks", "TokenSlots"])

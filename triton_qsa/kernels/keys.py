@@ -56,7 +56,7 @@ def block_keys_kernel(
         position = tl.load(positions + row)
         known = (request >= 0) & (request < requests) & (position >= 0) & (position < MAX_TOKENS)
         known &= (position >> page_shift) < table_width
-        last = tl.where(known, position, 0).to(tl.int32)
+        last = tl.where(known, position, 0)
         page = tl.load(page_table + tl.where(known, request, 0).to(tl.int64) * table_stride + (last >> page_shift))
         tail = (page.to(tl.int32) << page_shift) + (last & ((1 << page_shift) - 1))
         has_tail = last % 4 != 3

@@ -1,4 +1,4 @@
-"""Allocates scratch and launches the kernels: keys, union, tile path, then the row path for what is left."""
+"""Allocates scratch and launches the kernels: the plan, the tile path, then the row path for what is left."""
 
 from math import ceil
 
@@ -9,6 +9,7 @@ from triton_qsa.kernels import target
 from triton_qsa.kernels.combine import combine_kernel
 from triton_qsa.kernels.config import SORT_SIZES, STEP_TOKENS, TileConfig
 from triton_qsa.kernels.keys import block_keys_kernel, slot_keys_kernel
+from triton_qsa.kernels.prepare import SPAN, prepare_kernel
 from triton_qsa.kernels.row import row_kernel
 from triton_qsa.kernels.tile import tile_kernel
 from triton_qsa.kernels.tile_fused import fused_tile_kernel
@@ -19,27 +20,30 @@ from triton_qsa.problem import Blocks, Problem, new_result
 MIN_SCALE = 1e-20  # Masks are added before scaling, and must outweigh any score after it.
 
 
-def _cache_strides(cache: Tensor) -> tuple[int, int, int, int]:
-    """The gap between pages, and the strides of a slot, a head and an element."""
-    page, slot, head, element = _strides(cache)
-    page_size = cache.shape[1]
-    if page_size == 1:
-        return 0, page, head, element
-    return page - page_size * slot if len(cache) > 1 else 0, slot, head, element
-
-
 def attend(problem: Problem, config: TileConfig) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the LSE, and a flag per (row, KV head) that is set where the tile path served."""
-    selection = problem.selection
-    selection = type(selection)(*(_dense_rows(x) if isinstance(x, Tensor) else x for x in selection))  # type: ignore[arg-type]
-    problem = problem._replace(q=_dense_rows(problem.q), selection=selection)
     out, lse = new_result(problem.q)
-    done = out.new_zeros((len(out), problem.k_cache.shape[2]), dtype=torch.int32)
+    done = out.new_empty((len(out), problem.k_cache.shape[2]), dtype=torch.int32)
     with target.launching_on(out.device):
+        problem = _prepare(problem, done)
         if _may_tile(problem, config):
             _tile_path(problem, config, out, lse, done)
         _row_path(problem, out, lse, done)
     return out, lse, done
+
+
+def _prepare(problem: Problem, done: Tensor) -> Problem:
+    """Clears `done`, and returns the problem with dense rows, and with int32 requests and positions."""
+    selection = problem.selection._replace(indices=_dense_rows(problem.selection.indices))
+    per_row: list[Tensor | None] = [None] * 4
+    if isinstance(selection, Blocks):
+        requests, positions = done.new_empty(len(done)), done.new_empty(len(done))
+        per_row = [requests, positions, _dense_rows(selection.request_ids), _dense_rows(selection.positions)]
+        table = _dense_rows(selection.page_table)
+        selection = selection._replace(page_table=table, request_ids=requests, positions=positions)
+    programs = min(ceil(done.numel() / SPAN.value), target.cores(done.device))
+    prepare_kernel[(programs,)](done, *done.shape, *per_row, **target.VECTOR_OPTIONS)
+    return problem._replace(q=_dense_rows(problem.q), selection=selection)
 
 
 def _dense_rows(x: Tensor) -> Tensor:
@@ -49,6 +53,15 @@ def _dense_rows(x: Tensor) -> Tensor:
 def _strides(x: Tensor) -> list[int]:
     """A stride that is never stepped is 0, so that its value compiles nothing new."""
     return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+
+
+def _cache_strides(cache: Tensor) -> tuple[int, int, int, int]:
+    """The gap between pages, and the strides of a slot, a head and an element."""
+    page, slot, head, element = _strides(cache)
+    page_size = cache.shape[1]
+    if page_size == 1:
+        return 0, page, head, element
+    return page - page_size * slot if len(cache) > 1 else 0, slot, head, element
 
 
 def _addressing(problem: Problem) -> tuple[int, ...]:

@@ -80,10 +80,9 @@ def row_kernel(
             heads = group - first_head
             if page_table is not None:
                 request = tl.load(request_ids + row).to(tl.int64)
-                position = tl.load(positions + row)
-                length = tl.minimum(tl.maximum(position, -1), HUGE_INDEX).to(tl.int32) + 1
+                length = tl.load(positions + row) + 1
                 table = page_table + tl.minimum(tl.maximum(request, 0), requests - 1) * table_stride
-                pages = tl.where((request < requests) & (position < HUGE_INDEX), table_width, 0)
+                pages = tl.where((request < requests) & (length <= HUGE_INDEX), table_width, 0)
                 columns = tl.where(request < 0, 0, (width + 1) * block_size)
             else:
                 columns = _used_width(indices + row * index_stride, width)

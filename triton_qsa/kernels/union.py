@@ -6,7 +6,7 @@ import triton.language as tl
 from triton_qsa.kernels.entries import PIECE, STEP_BLOCKS, append_tails, store_entries
 from triton_qsa.kernels.keys import FIRST_KEY
 from triton_qsa.kernels.merge import SIGN, merge, next_keys, share_round
-from triton_qsa.kernels.steps import HUGE_INDEX, narrow, take
+from triton_qsa.kernels.steps import HUGE_INDEX, take
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def _find_members(
     for row in range(rows):
         count = tl.load(counts + row)
         if count > 0:
-            skipped = ((tl.load(positions + row) + 1) // 4).to(tl.int32) - count
+            skipped = (tl.load(positions + row) + 1) // 4 - count
             own = tl.load(keys + row * BLOCKS + tl.arange(0, BLOCKS))
             place = tl.minimum(tl.maximum(blocks - skipped, 0), count - 1)
             for halving in range(1, 12):
@@ -72,8 +72,8 @@ def union_kernel(
         requests = tl.zeros([LANES], tl.int32)
 
         if page_table is not None:
-            requests = narrow(tl.load(request_ids + first_row + lane, lane < live, 0))
-            last = narrow(tl.load(positions + first_row + lane, lane < live, 0))
+            requests = tl.load(request_ids + first_row + lane, lane < live, 0)
+            last = tl.load(positions + first_row + lane, lane < live, 0)
             context = (tl.max(tl.where(own_counts == 0, 0, last)) + 1) // 4
             sole = tl.max(tl.where(own_counts == 0, -1, requests))
             one_request = sole == tl.min(tl.where(own_counts == 0, HUGE_INDEX, requests))

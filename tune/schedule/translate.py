@@ -20,7 +20,8 @@ _ARITHMETIC = {
     "andi": "{} & {}", "ori": "{} | {}", "xori": "{} ^ {}", "shli": "{} << {}", "shrsi": "{} >> {}",
     "minimumf": "min({}, {})", "maximumf": "max({}, {})", "divf": "{} / {}",
     "addf": "{} + {}", "subf": "{} - {}", "mulf": "{} * {}", "select": "{1} if {0} else {2}",
-    "index_cast": "{}", "extsi": "{}", "extui": "int({})", "trunci": "{}", "sitofp": "float({})", "fptosi": "int({})",
+    "index_cast": "{}", "index_castui": "int({})",
+    "extsi": "{}", "extui": "int({})", "trunci": "{}", "sitofp": "float({})", "fptosi": "int({})",
 }  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _COMPILE_TIME = {"pointer_cast", "alloca", "cast", "bitcast", "collapse_shape", "expand_shape"}
