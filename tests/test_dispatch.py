@@ -7,6 +7,7 @@ import torch
 from tests.support import ON_CPU, batch, indices, tensors
 from triton_qsa import dispatch, explain, machine, proof, sparse_attention
 from triton_qsa.backends.triton import record_paths
+from triton_qsa.cli import main
 from triton_qsa.problem import Case
 
 on_cpu = pytest.mark.skipif(not ON_CPU, reason="about a machine with no accelerator")
@@ -34,7 +35,9 @@ def test_a_cpu_gets_torch_and_the_reasons():
     assert str(decision).startswith("torch, with TorchConfig(")
 
 
-def test_a_gpu_gets_triton_where_it_can_run():
+def test_a_gpu_gets_triton_where_it_can_run(monkeypatch):
+    monkeypatch.setattr(machine, "shared_memory_kib", lambda gpu: [227, 99][gpu.index])
+    assert "this GPU has 99" in dispatch.decide(case(torch.device("cuda", 1)), "auto").reasons["triton"]
     decision = dispatch.decide(case(torch.device("cuda", 0)), "auto")
     assert (decision.backend, decision.config.queries, decision.reasons["torch"]) == (
         "triton",
@@ -58,6 +61,21 @@ def test_a_checked_npu_gets_triton(npu):
     proof.record(npu, passed=True)
     assert dispatch.decide(case(npu, capturing=True), "auto").backend == "triton"
     assert dispatch.decide(case(npu, dense_dim=False), "auto").backend == "cann"
+
+
+def test_another_generation_of_npu_is_declined(npu, monkeypatch):
+    monkeypatch.setattr(machine, "device_name", lambda _: "Ascend950PR_9579")
+    with pytest.raises(RuntimeError, match="this is an Ascend950PR_9579"):
+        dispatch.decide(case(npu), "triton")
+
+
+def test_check_records_a_pass_on_an_npu_and_withdraws_it(npu, monkeypatch):
+    monkeypatch.setattr(machine, "default_device", lambda: npu)
+    monkeypatch.setattr(machine, "interpreting", lambda: False)
+    for faulty, status, recorded in ("cann", 1, True), ("triton", 1, False), (None, 0, True):
+        verdicts = [(name, "-", "-", "wrong" if name == faulty else None) for name in dispatch.BACKENDS]
+        monkeypatch.setattr("triton_qsa.cli.check._run_trial", lambda *_, verdicts=verdicts: verdicts)
+        assert (main(["check", "--full"]), proof.exists(npu)) == (status, recorded)
 
 
 def test_a_pass_holds_for_one_stack_until_a_check_fails(npu):

@@ -42,7 +42,7 @@ def decide(case: Case, backend: str) -> Decision:
     """Raises if a backend is named, in the call or the environment, and can't serve the case."""
     if backend == "auto":
         return _decide(case, os.environ.get(VARIABLE, "").strip().lower() or "auto", VARIABLE)
-    return _decide(case, backend, "backend")
+    return _decide(case, str(backend), "backend")
 
 
 @lru_cache(maxsize=4096)

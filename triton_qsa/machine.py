@@ -11,7 +11,7 @@ from triton_qsa import __version__
 
 def interpreting() -> bool:
     """Whether Triton runs kernels in its interpreter."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def import_problem(module: str) -> str | None:
@@ -33,6 +33,10 @@ def default_device() -> torch.device:
 
 def device_name(device: torch.device) -> str:
     return "CPU" if device.type == "cpu" else str(torch.get_device_module(device).get_device_name(device))
+
+
+def shared_memory_kib(gpu: torch.device) -> int:
+    return int(torch.get_device_module(gpu).get_device_properties(gpu).shared_memory_per_block_optin) // 1024
 
 
 def capturing(device: torch.device) -> bool:

@@ -63,15 +63,11 @@ class Call:
             selection = TokenSlots(meta if device == "meta" else self.slots(rows))
         return Problem(q, cache, cache, selection, DIM**-0.5, False)
 
-    def sample(self, tile_rows: int) -> Tensor:
-        """The rows of a few tiles: by the size of their unions, the most typical tile of each equal share."""
+    def unions(self, tile_rows: int) -> Tensor:
+        """For each tile, about how many entries it has."""
         indices, _, requests, _, _ = self.blocks
-        tiles = torch.arange(len(indices)).split(tile_rows)
-        unions = torch.tensor([len((indices[rows] + 2**24 * requests[rows, None].long()).unique()) for rows in tiles])
-        count = min(len(tiles), max(SAMPLED_JOBS // self.heads[1], 4))
-        shares = unions.argsort().tensor_split(count)
-        typical = [int(share[(unions[share] - unions[share].float().mean()).abs().argmin()]) for share in shares]
-        return torch.cat([tiles[index] for index in sorted(typical)])
+        tiles = (indices + 2**24 * requests[:, None].long()).split(tile_rows)
+        return torch.tensor([len(tile.unique()) + len(tile) for tile in tiles])
 
     def pool_bytes_from_hbm(self, soc: rates.Soc) -> int:
         """Of K or of V. L2 is taken to keep what consecutive rows touch until it is full, and then to lose it all."""
@@ -86,6 +82,14 @@ class Call:
                 fetched += int(touched.sum())
                 touched.zero_()
         return (fetched + int(touched.sum())) * block_bytes
+
+
+def _sample(unions: Tensor, count: int) -> Tensor:
+    """With the tiles sorted by their unions and cut into equal shares, the most typical tile of each."""
+    shares = unions.argsort().tensor_split(min(count, len(unions)))
+    return torch.stack(
+        [share[(unions[share] - unions[share].float().mean()).abs().argmin()] for share in shares]
+    ).sort()[0]
 
 
 def _record(launches: list[Launch], problem: Problem, config: TileConfig) -> tuple[list[Launch], Tensor]:
@@ -120,18 +124,23 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Laun
     group, top_k = call.heads[0] // call.heads[1], call.blocks.indices.shape[1]
     sizes = tiling(config, len(rows), group, call.heads[1], DIM, torch.bfloat16, top_k, soc.cube_cores)
     is_sample = sizes.splits == 1
+    unions = call.unions(sizes.queries)
+    sample = _sample(unions, max(SAMPLED_JOBS // call.heads[1], 4))
     if is_sample:  # On one core.
         with (
             patch("triton_qsa.kernels.target.cores", return_value=1),
             patch("triton_qsa.kernels.launch.tiling", return_value=replace(sizes, programs=1)),
         ):
-            sampled, done = _record(launches, call.problem(call.sample(sizes.queries), "cpu"), config)
+            sampled, done = _record(
+                launches, call.problem(rows[torch.isin(rows // sizes.queries, sample)], "cpu"), config
+            )
     else:
         sampled, done = _record(launches, call.problem(rows, "cpu"), config)
     runs = {launch.kernel: (_jobs(launch), execute(launch)) for launch in sampled}
 
     result = Estimate(tile_share=float(done.float().mean()))
     pool_bytes = call.pool_bytes_from_hbm(soc)
+    chunks = iter(unions.split(sizes.chunk_tiles))
     for launch in whole:
         jobs, programs = runs[launch.kernel]
         share = launch.arguments["rows"] / len(rows)
@@ -140,7 +149,11 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Laun
             [replay(cores, ns * soc.mhz / 1000, misses) for cores in programs]
             for ns in (rates.COPY_NS, rates.CAUTIOUS_COPY_NS)
         )
-        if is_sample:  # The slowest program has the most jobs, which are taken to be of the sample's mean cost.
+        if is_sample and launch.kernel.__name__ == "tile_kernel":  # Its jobs cost in proportion to their unions.
+            work = next(chunks).repeat_interleave(call.heads[1])
+            slowest = max(int(work[program :: launch.programs].sum()) for program in range(launch.programs))
+            to_us = slowest / (int(unions[sample].sum()) * call.heads[1]) / soc.mhz
+        elif is_sample:  # The slowest program has the most jobs, which are taken to be of the sample's mean cost.
             to_us = ceil(_jobs(launch) / launch.programs) / jobs / soc.mhz
         else:
             usual, slow, to_us = [max(usual, key=_CYCLES)], [max(slow, key=_CYCLES)], 1 / soc.mhz

@@ -10,8 +10,8 @@ from multiprocessing import get_context
 from statistics import geometric_mean
 from typing import Any
 
-from triton_qsa.bench.catalogue import add_inputs
-from triton_qsa.bench.workloads import chosen_inputs, valid_slots
+from triton_qsa.bench.catalogue import add_inputs, new_file
+from triton_qsa.bench.workloads import chosen_inputs, mean_context, valid_slots
 from triton_qsa.kernels.config import default_config
 from tune.estimate import Call, estimate
 from tune.schedule.rates import SOCS
@@ -31,7 +31,8 @@ def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
                 result = estimate(call, default_config(heads[0] // heads[1], "npu"), SOCS[args.soc], launches)
                 baseline = PACKED_CANN_US * heads[1] * valid_slots(blocks) / 2048
                 case = {"op": op, "soc": args.soc, "workload": name, "q_heads": heads[0], "kv_heads": heads[1]}
-                records.append(case | {"baseline_us": baseline} | vars(result))
+                size = {"rows": len(blocks.positions), "context": mean_context(blocks)}
+                records.append(case | size | {"baseline_us": baseline} | vars(result))
                 print(_line(records[-1], args.pipes), flush=True)
     return records
 
@@ -53,10 +54,11 @@ def main() -> int:
     parser.add_argument("--soc", choices=SOCS, default="Ascend910_9362")
     parser.add_argument("--op", nargs="+", choices=OPS, default=OPS)
     add_inputs(parser)
+    parser.add_argument("--plot", type=new_file, metavar="FILE", help="draw time against context (needs matplotlib)")
     parser.add_argument("--pipes", type=int, default=2, metavar="N", help="show the N busiest pipes")
     args = parser.parse_args()
 
-    print(f"Modelled for {args.soc}. The three ratios are packed CANN's measured time over the modelled times.")
+    print(f"Modelled for {args.soc}. The three ratios are packed CANN's time, measured on a 910B4, over ours.")
     print(
         f"{'op':23}{'workload':14}{'heads':7}modelled us   ratio  serial  250 ns  tiled  plan  busiest pipes",
         flush=True,
@@ -68,8 +70,14 @@ def main() -> int:
         ratios = [[record["baseline_us"] / record[figure] for record in records] for figure in FIGURES]
         means = "{:.2f}x (serial {:.2f}x; at 250 ns a copy {:.2f}x)".format(*map(geometric_mean, ratios))
         print(f"{records[0]['op']}: modelled geometric mean {means}, least {min(ratios[0]):.2f}x")
+    records = [record for records in by_op for record in records]
     if args.json:
-        args.json.write_text(json.dumps([record for records in by_op for record in records], indent=1))
+        args.json.write_text(json.dumps(records, indent=1))
+    if args.plot:
+        from triton_qsa.bench.plot import plot
+
+        lines = [record | {"contender": record["op"]} for record in records]
+        plot(lines, "modelled_us", f"Modelled for {args.soc}; not a measurement", args.plot)
     return 0
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import ON_CPU, batch
+from tests.support import DEVICE, ON_CPU, batch, indices, tensors
 from triton_qsa import block_sparse_attention
 from triton_qsa.kernels import tile
 
@@ -66,3 +66,11 @@ def test_garbage_in_one_split_sends_the_rows_back(triton_run, cores, cache):
     b = batch((3001, 1), top_k=300)
     getattr(b, cache)[b.page_table[0, 3003 // 64], 3003 % 64] = torch.nan  # Just past the tail.
     triton_run.blocks(b, path="row")
+
+
+@pytest.mark.parametrize("staged", [True, False] if DEVICE.type != "npu" else [True])
+def test_a_row_that_no_split_served_is_not_done_at_any_scale(triton_run, configure, cores, staged):
+    cores(20)
+    configure(staged=staged, segment=512 if staged else 128)
+    q, k, v = tensors(1, 1024)
+    triton_run.slots(q * 1e-9, k, v, indices(torch.randperm(1024)[None]), 3e8, path="row")

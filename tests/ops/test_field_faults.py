@@ -41,12 +41,13 @@ def test_a_neighbours_garbage_stays_out(run, garbage, cache):
     torch.testing.assert_close(out[::2], expected, atol=0.01, rtol=0.01)
 
 
-def test_a_huge_masked_score_stays_out(run):
+@pytest.mark.parametrize("query", [1.0, 1.5])
+def test_a_huge_masked_score_stays_out(run, query):
     q, k, v = tensors(3, 16)
-    q[:, :, 0], k[9] = 1.5, 0
+    q[:, :, 0], k[9] = query, 0
     k[9, 0, 0] = 2.0**126
     slots = [[0, 1, 2, 3, -1, -1, -1, -1]] * 2 + [[0, 1, 2, 3, 8, -1, -1, -1]]
-    run.slots(q, k, v, indices(slots), path="tile" if run.fused else "row")
+    run.slots(q, k, v, indices(slots), path="tile")
 
 
 def test_padding_is_not_slot_zero(run):

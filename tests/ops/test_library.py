@@ -47,6 +47,12 @@ def test_a_tracer_sees_the_op_and_meta_tensors_get_a_shape():
     assert triton_qsa.sparse_attention(*(x.to("meta") for x in inputs), backend="triton").shape == inputs[0].shape
 
 
+def test_the_profiler_sees_the_op():
+    with torch.profiler.profile() as profile:
+        triton_qsa.sparse_attention(*batch((20, 3)).as_slots())
+    assert "triton_qsa::sparse_attention" in {event.name for event in profile.events()}
+
+
 def test_a_gradient_is_refused():
     b = batch((20, 3))
     b.q.requires_grad_()

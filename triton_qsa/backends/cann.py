@@ -31,6 +31,8 @@ def decline(case: Case) -> str | None:
         return problem
     if not hasattr(import_module("torch_npu"), "npu_sparse_flash_attention"):
         return "this torch_npu has no npu_sparse_flash_attention; torch-npu 2.10 does"
+    if hasattr(torch, "npu") and case.device.type != "npu":
+        return f"it needs an NPU, and the tensors are on {case.device}"
     if case.capturing:
         return "a graph is being captured, and packing the cache needs a sync with the host"
     if case.dim > HALF:

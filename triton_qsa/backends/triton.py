@@ -15,6 +15,9 @@ from triton_qsa.kernels.config import DIMS, MAX_INDEX, TileConfig, default_confi
 from triton_qsa.kernels.warmup import warmup_problems
 from triton_qsa.problem import Case, Problem
 
+SOCS = ("Ascend910B", "Ascend910_93")
+GPU_SHARED_KIB = 160
+
 _recording: ContextVar[list[Tensor] | None] = ContextVar("recording", default=None)
 
 
@@ -23,6 +26,10 @@ def decline(case: Case) -> str | None:
         return f"the head dimension is {case.dim}, and the kernels take {DIMS}"
     if max(case.pool_slots, case.width) >= MAX_INDEX:
         return f"the pool has {case.pool_slots} slots and the width is {case.width}; both must be under {MAX_INDEX}"
+    if case.device.type == "npu" and not (name := machine.device_name(case.device)).startswith(SOCS):
+        return f"the kernels order their cores as the 910B and the 910C do, and this is an {name}"
+    if case.device.type == "cuda" and (kib := machine.shared_memory_kib(case.device)) < GPU_SHARED_KIB:
+        return f"the kernels need {GPU_SHARED_KIB} KiB of shared memory, and this GPU has {kib}"
     if case.device.type == "npu" and not case.dense_dim:
         return "the caches' last dimension is strided, which an NPU would read one element at a time"
     if case.device.type not in ("npu", "cuda") and not machine.interpreting():

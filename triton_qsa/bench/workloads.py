@@ -72,6 +72,10 @@ def page_window(indices: Tensor, positions: Tensor, copies: int = 1) -> Blocks:
     return Blocks(indices, page_table, torch.zeros_like(positions, dtype=torch.int32), positions, 4)
 
 
+def mean_context(blocks: Blocks) -> float:
+    return float(blocks.positions.double().mean()) + 1
+
+
 def valid_slots(blocks: Blocks) -> int:
     length = blocks.positions + 1
     return int(4 * ((blocks.indices >= 0) & (blocks.indices < length[:, None] // 4)).sum() + (length % 4).sum())

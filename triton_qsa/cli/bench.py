@@ -14,7 +14,7 @@ from rich.text import Text
 from triton_qsa import machine
 from triton_qsa.bench.contenders import contenders
 from triton_qsa.bench.measure import dispatch_overhead_us, measure
-from triton_qsa.bench.workloads import Inputs, chosen_inputs, fill_batch
+from triton_qsa.bench.workloads import Inputs, chosen_inputs, fill_batch, mean_context
 from triton_qsa.cli.info import print_stack
 
 CPU_ROWS = 32
@@ -44,7 +44,7 @@ def _records(options: Namespace, device: torch.device) -> Iterator[dict[str, Any
         if device.type == "cpu":
             last = {field: getattr(blocks, field)[-CPU_ROWS:] for field in ("indices", "request_ids", "positions")}
             blocks = blocks._replace(**last)
-        size = {"rows": len(blocks.positions), "context": float(blocks.positions.double().mean()) + 1}
+        size = {"rows": len(blocks.positions), "context": mean_context(blocks)}
         for q_heads, kv_heads in options.heads:
             progress.print(f"Timing {name} at ({q_heads},{kv_heads})", style="dim")
             inputs = Inputs(fill_batch(blocks, (q_heads, kv_heads), device=device), scattered)

@@ -25,9 +25,12 @@ def print_stack(device: torch.device) -> None:
 def run(options: Namespace) -> int:
     device = machine.default_device()
     print_stack(device)
+    states = {name: f"not available: {why}" if why else "available" for name, why in unavailable(device).items()}
+    if device.type == "cpu" and not machine.import_problem("triton"):
+        states["triton"] = "available in Triton's interpreter only (TRITON_INTERPRET=1)"
     print("Backends:")
-    for name, reason in unavailable(device).items():
-        print(f"  {name:7}{f'not available: {reason}' if reason else 'available'}")
+    for name, state in states.items():
+        print(f"  {name:7}{state}")
     try:
         print('"auto" at (24,2) heads:', dispatch.decide(typical_case(device), "auto"))
     except RuntimeError as error:

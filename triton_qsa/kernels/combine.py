@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_qsa.kernels.steps import LOWEST, store_result
-from triton_qsa.kernels.tile_stages import trustworthy
+from triton_qsa.kernels.tile_stages import split_union, trustworthy
 
 
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "splits"])
@@ -15,19 +15,19 @@ def combine_kernel(
 ) -> None:
     """A program loops over (row, KV head) pairs, and weighs each split's fp32 result by its LSE.
 
-    A split in which a row selected nothing has an LSE near MASKED * scale, and so a weight of zero.
+    A split in which a row selected nothing has an LSE of -inf, and so a weight of zero.
     """
     head = tl.arange(0, HEADS)
     at = head[:, None] * DIM + tl.arange(0, DIM)[None, :]
     for pair in range(tl.program_id(0), rows * kv_heads, tl.num_programs(0)):
-        needed = tl.cdiv(tl.load(lengths + pair // kv_heads // tile_rows), SEGMENT // 4)
+        needed, each = split_union(tl.load(lengths + pair // kv_heads // tile_rows), splits, SEGMENT)
         trusted = tl.full([HEADS], 1, tl.int32)
         for start in range(0, group, HEADS):
             heads = group - start
             acc = tl.zeros([HEADS, DIM], tl.float32)
             peak = tl.full([HEADS], LOWEST, tl.float32)
             total = tl.zeros([HEADS], tl.float32)
-            for split in range(tl.cdiv(needed, tl.maximum(tl.cdiv(needed, splits), 1))):
+            for split in range(tl.cdiv(needed, each)):
                 source = (split * rows * kv_heads + pair) * group + start
                 own = tl.load(split_lse + source + head, head < heads, 0.0)
                 new_peak = tl.maximum(peak, own, propagate_nan=tl.PropagateNan.ALL)

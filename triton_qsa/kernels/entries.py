@@ -52,7 +52,7 @@ def append_tails(
 ) -> tl.tensor:
     """Adds an entry for each row's tail, and fills up the tile path's last step. Returns the new length.
 
-    An entry that no row selects repeats one of the others, so that nothing else is read from the pool.
+    An entry that no row selects repeats one of the others, so that it brings no other block into the tile.
     """
     lane = tl.arange(0, 64)  # Up to 31 tails, and less than a step of filling.
     slots = tl.load(tails + lane, lane < rows, -1)

@@ -24,13 +24,18 @@ MAX_TOKENS = tl.constexpr((0x7F000000 - 0x00800000) // 32)  # 66 million
 
 
 @triton.jit
+def key_of(token: tl.tensor) -> tl.tensor:
+    return token * 32 + FIRST_KEY
+
+
+@triton.jit
 def _store_row(
     keys: tl.tensor, counts: tl.tensor, tails: tl.tensor, row: tl.tensor,
     tokens: tl.tensor, used: tl.tensor, tail: tl.tensor, fits: tl.tensor,
 ) -> None:
     BLOCKS: tl.constexpr = tokens.shape[0]
     lane = tl.arange(0, BLOCKS)
-    ordered = sort(tl.where(used, tokens * 32 + FIRST_KEY, NO_KEY).to(tl.float32, bitcast=True))
+    ordered = sort(tl.where(used, key_of(tokens), NO_KEY).to(tl.float32, bitcast=True))
     tl.store(keys + row * BLOCKS + lane, ordered)
 
     # A mask can't count a block twice. Without such a repeat, only the first key and the padding equal the key before.

@@ -96,27 +96,27 @@ def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, d
         each = sizes.splits * rows
         results = [lse.new_empty(each, q_heads, dim), lse.new_empty(each, q_heads), done.new_empty(each, kv_heads)]
 
+    shape = sizes.queries, group, kv_heads
     step = sizes.chunk_tiles * sizes.queries
     for start in range(0, rows, step):
         chunk = slice(start, min(start + step, rows))
         _plan(problem, config, sizes, chunk, plan)
         count = chunk.stop - start
         tensors = *(x[start:] for x in (*results, q)), problem.k_cache, problem.v_cache, *plan[:3]
-        shape = problem.scale, count, sizes.queries, group, kv_heads
-        layout = sizes.segments, sizes.splits, *_addressing(problem)
+        scalars = problem.scale, count, *shape, sizes.segments, sizes.splits, *_addressing(problem)
         tile = {"ROWS": sizes.rows, "LANES": sizes.lanes, "SEGMENT": config.segment, "DIM": dim}
         if config.staged:
             tile_kernel[(sizes.programs,)](
-                *tensors, plan[3], *scratch, *scratch[-2:], *shape, *layout, HEADS=sizes.heads, **tile,
+                *tensors, plan[3], *scratch, *scratch[-2:], *scalars, HEADS=sizes.heads, **tile,
                 **target.TILE_OPTIONS,
             )
         else:
             jobs = ceil(count / sizes.queries) * kv_heads * sizes.splits
-            fused_tile_kernel[(jobs,)](*tensors, *shape, *layout, **tile, num_warps=sizes.rows // 16, num_stages=2)
+            fused_tile_kernel[(jobs,)](*tensors, *scalars, **tile, num_warps=sizes.rows // 16, num_stages=2)
 
     if sizes.splits > 1:
         combine_kernel[(min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),)](
-            out, lse, done, *results[:2], plan[2], *shape, sizes.splits,
+            out, lse, done, *results[:2], plan[2], problem.scale, rows, *shape, sizes.splits,
             HEADS=sizes.heads, SEGMENT=config.segment, DIM=dim, **target.VECTOR_OPTIONS,
         )
 

@@ -1,4 +1,4 @@
-"""Everything that differs between Ascend, a GPU and Triton's interpreter.
+"""The primitives that differ between Ascend, a GPU and Triton's interpreter.
 
 sort(x)         Sorts a vector of floats, ascending.
 row_max(x)      The maximum of each row. What it does with NaN is up to the target.

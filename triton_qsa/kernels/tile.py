@@ -14,6 +14,7 @@ from triton_qsa.kernels.tile_stages import (
     mark_queries,
     mix,
     score,
+    split_union,
     weigh,
 )
 
@@ -89,8 +90,7 @@ def tile_kernel(
     score_age, weigh_age, mix_age, accumulate_age = 0, 0, 0, 0
     for job in range(program, jobs + programs, programs):
         pair = tl.minimum(job, jobs - 1) // splits
-        needed = tl.cdiv(tl.load(lengths + pair // kv_heads), SEGMENT // 4)
-        each = tl.cdiv(needed, splits)
+        needed, each = split_union(tl.load(lengths + pair // kv_heads), splits, SEGMENT)
         first = job % splits * each
         for age in range(tl.where(job < jobs, tl.minimum(each, needed - first), DRAIN)):
             to_gather = tl.where(job < jobs, pair * segments + first + age, IDLE)
@@ -151,8 +151,8 @@ def tile_kernel(
                                    count, group, q_row_stride, q_head_stride, HEADS, DIM)
                 if (to_finish != IDLE) & (accumulate_age == 0):  # The segment after it is another job's.
                     row, count = _queries_of(to_finish, rows, tile_rows, kv_heads, segments)
-                    total = tl.cdiv(tl.load(lengths + to_finish // segments // kv_heads), SEGMENT // 4)
-                    split = to_finish % segments // tl.cdiv(total, splits)
+                    _all, share = split_union(tl.load(lengths + to_finish // segments // kv_heads), splits, SEGMENT)
+                    split = to_finish % segments // share
                     result = (split * rows + row) * kv_heads + to_finish // segments % kv_heads
                     finish(out + result * group * DIM, lse + result * group, done + result, old_acc + old * ROWS * DIM,
                            old_stats + (beat - 3) % 4 * 3 * ROWS, count, group, kv_heads, scale, ROWS, HEADS, DIM)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_qsa.kernels.steps import LOWEST, slot_offsets, softmax_step, strided
-from triton_qsa.kernels.tile_stages import STEP, trustworthy
+from triton_qsa.kernels.tile_stages import STEP, split_union, trustworthy
 
 
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "segments", "splits",
@@ -18,14 +18,15 @@ def fused_tile_kernel(
     v_page_gap: tl.tensor, v_slot_stride: tl.tensor, v_head_stride: tl.tensor, v_dim_stride: tl.tensor,
     ROWS: tl.constexpr, LANES: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
-    """One program computes one of `tile_kernel`'s jobs, from the same plan and with the same results."""
+    """One program computes one of `tile_kernel`'s jobs, from the same plan."""
     split = tl.program_id(0) % splits
     kv_head = (tl.program_id(0) // splits % kv_heads).to(tl.int64)
     tile = tl.program_id(0) // splits // kv_heads
     first_row = (tile * tile_rows).to(tl.int64)
     live = tl.minimum(rows - first_row, tile_rows)
     length = tl.load(lengths + tile)
-    share = tl.cdiv(tl.cdiv(length, SEGMENT // 4), splits) * (SEGMENT // 4)
+    _all, each = split_union(length, splits, SEGMENT)
+    share = each * (SEGMENT // 4)
 
     query = tl.arange(0, ROWS) // group
     head = kv_head * group + tl.arange(0, ROWS) % group

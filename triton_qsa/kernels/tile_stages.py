@@ -14,9 +14,10 @@ from triton_qsa.kernels.target import VECTOR_CORES, vector_core
 
 STEP = tl.constexpr(STEP_TOKENS)
 
-# A masked score has MASKED added. It is finite, as the one-hot product that adds it multiplies it by zero too.
+# A masked score has MARK * MASKED added, which overflows to -inf. Both are finite, as both also meet zeros.
+MARK = tl.constexpr(4.0)
 MASKED = tl.constexpr(-(2.0**126))
-TRUSTED = tl.constexpr(2.0**100)  # A row's maximum beyond this came from a masked score, or may have.
+TRUSTED = tl.constexpr(2.0**100)  # Beyond this, a row has had no token, or has come near to overflowing.
 
 
 @triton.jit
@@ -30,12 +31,19 @@ def _steps(blocks: tl.tensor, SEGMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def split_union(length: tl.tensor, splits: tl.tensor, SEGMENT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A union's segments, and how many of them a split takes. The last splits may get fewer, or none."""
+    needed = tl.cdiv(length, SEGMENT // 4)
+    return needed, tl.maximum(tl.cdiv(needed, splits), 1)
+
+
+@triton.jit
 def mark_queries(one_hot: tl.tensor, group: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> None:
-    """Vector. Writes the [ROWS, LANES] matrix that has a one where a row belongs to a query."""
+    """Vector. Writes the [ROWS, LANES] matrix that has MARK where a row belongs to a query."""
     CHUNK: tl.constexpr = 16
     for row in range(vector_core() * CHUNK, ROWS, VECTOR_CORES * CHUNK):
         head = (row + tl.arange(0, CHUNK))[:, None] - (tl.arange(0, LANES) * group)[None, :]
-        marks = tl.where(below(-1, head) & below(head, group), 1.0, 0.0)
+        marks = tl.where(below(-1, head) & below(head, group), MARK, 0.0)
         tl.store(one_hot + row * LANES + _grid(CHUNK, LANES, LANES), marks.to(tl.bfloat16))
 
 
@@ -124,7 +132,7 @@ def weigh(
     peak = tl.load(earlier_stats + row, tl.arange(0, CHUNK) < earlier, LOWEST)
     total = tl.load(earlier_stats + ROWS + row, tl.arange(0, CHUNK) < earlier, 0.0)
     scored = tl.arange(0, SEGMENT)[None, :] < _steps(blocks, SEGMENT) * STEP
-    p, peak, total, decay = softmax_step(tl.load(scores + chunk, scored, MASKED), peak, total, scale)
+    p, peak, total, decay = softmax_step(tl.load(scores + chunk, scored, float("-inf")), peak, total, scale)
     tl.store(weights + chunk, p.to(weights.dtype.element_ty))
     tl.store(stats + row, peak)
     tl.store(stats + ROWS + row, total)
@@ -164,7 +172,7 @@ def accumulate(
 @triton.jit
 def trustworthy(acc: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tensor:
     """False for a row that the plan left out, or that a neighbour's NaN or Inf reached through a weight of zero."""
-    return tl.abs(peak) + tl.abs(tl.sum(acc, 1)) + total < TRUSTED
+    return (tl.abs(peak) + tl.abs(tl.sum(acc, 1)) + total < TRUSTED) & (total > 0)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_qsa.kernels.entries import PIECE, STEP_BLOCKS, append_tails, store_entries
-from triton_qsa.kernels.keys import FIRST_KEY
+from triton_qsa.kernels.keys import key_of
 from triton_qsa.kernels.merge import SIGN, merge, next_keys, share_round
 from triton_qsa.kernels.steps import HUGE_INDEX, take
 
@@ -17,7 +17,7 @@ def _find_members(
 
     A row that skipped n of its blocks has block b at one of the places b - n to b. Within the budget, n is 0.
     """
-    wanted = (blocks * 128 + (3 * 32 + FIRST_KEY)).to(tl.float32, bitcast=True)
+    wanted = key_of(blocks * 4 + 3).to(tl.float32, bitcast=True)
     masks = tl.zeros_like(blocks)
     for row in range(rows):
         count = tl.load(counts + row)
@@ -87,7 +87,7 @@ def union_kernel(
                     found = _find_members(listed, keys + first_row * BLOCKS, counts + first_row,
                                           positions + first_row, live, BLOCKS)
                     filler = store_entries(entries + at + start, members + at + start,
-                                           listed * 128 + (3 * 32 + FIRST_KEY), found, context - start,
+                                           key_of(listed * 4 + 3), found, context - start,
                                            page_table, sole, table_stride, table_width, page_shift, pool_pages)
                     length = tl.where(filler < 0, capacity, length)
 

@@ -53,7 +53,7 @@ def check_slots(q: Tensor, token_slots: Tensor) -> None:
 
 
 def check_index_dtypes(index_dtypes: torch.dtype | Sequence[torch.dtype]) -> Sequence[torch.dtype]:
-    four = [index_dtypes] * 4 if isinstance(index_dtypes, torch.dtype) else index_dtypes
+    four = index_dtypes if isinstance(index_dtypes, Sequence) else [index_dtypes] * 4
     if len(four) != 4 or not set(four) <= set(INTEGERS):
         raise TypeError(f"index_dtypes must be one or four of {INTEGERS}, but is {index_dtypes}")
     return four

@@ -110,6 +110,7 @@ def _define(
     def call(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
         # Torch's dispatcher would more than double a call's Python, so it is used only when something is watching.
         traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+        traced = traced or torch.autograd.profiler._is_profiler_enabled
         special = (
             type(q) is not Tensor or q.is_meta or q.requires_grad or k_cache.requires_grad or v_cache.requires_grad
         )

@@ -46,6 +46,7 @@ def replay(cores: list[Core], copy_cycles: float, misses: Mapping[str, float]) -
             elif kind == "copy":
                 pipe, tensor, copies, size, rate = details
                 floor, miss = copies * copy_cycles, misses.get(tensor, 0)
+                missed[0] += miss * size
                 occupy(pipe, (1 - miss) * max(floor, size / rate) + miss * max(floor, size / min(rate, hbm)))
             elif kind == "product":  # L1 feeds L0 at most two pieces ahead of the cube.
                 feed, cycles, pieces = details
@@ -73,6 +74,6 @@ def replay(cores: list[Core], copy_cycles: float, misses: Mapping[str, float]) -
         ends.append(max(free.values(), default=0))
         busy.update({f"{core.name} {pipe}": cycles for pipe, cycles in spent.items()})
 
-    steps = [0]
+    steps, missed = [0], [0.0]
     interleave([walk(core) for core in cores], lambda: steps[0])
-    return Timing(max(ends), busy)
+    return Timing(max(*ends, missed[0] / rates.HBM), busy)  # All of a program's pipes share its HBM.
