@@ -30,7 +30,7 @@ def _locate(
     """Of a segment: its KV head, its first entry, the blocks that remain from there on, and if it is whole pages."""
     pair = tl.maximum(work, 0) // segments
     tile = pair // kv_heads
-    start = work % segments * (SEGMENT // 4)
+    start = tl.maximum(work, 0) % segments * (SEGMENT // 4)
     blocks = tl.where(work == IDLE, 0, tl.load(lengths + tile) - start)
     in_place = start + SEGMENT // 4 <= tl.load(paged + tile)
     return (pair % kv_heads).to(tl.int64), tile * segments * (SEGMENT // 4) + start, blocks, in_place
@@ -123,23 +123,28 @@ def tile_kernel(
                         mix(partial + new * ROWS * DIM, weights + old * ROWS * SEGMENT, blocks,
                             packed_v + old * SEGMENT * DIM, None, 0, 0, 0, 0, ROWS, SEGMENT, DIM)
 
-                # The vector stages take turns, part by part, so that the gathers' copies hide the others' arithmetic.
                 k_head, k_at, k_blocks, k_in_place = _locate(to_gather, lengths, paged, kv_heads, segments, SEGMENT)
                 v_head, v_at, v_blocks, v_in_place = _locate(to_weigh, lengths, paged, kv_heads, segments, SEGMENT)
+                # A copy takes as long for a few bytes as for a block, so what is small comes on chip once a beat.
+                k_entries = tl.load(entries + k_at + tl.arange(0, SEGMENT // 4))
+                k_members = tl.load(members + k_at + tl.arange(0, SEGMENT // 4))
+                earlier_stats = tl.load(old_stats + (beat + 3) % 4 * 3 * ROWS + tl.arange(0, 2 * ROWS))
+                decays = tl.load(old_stats + ((beat + 2) % 4 * 3 + 2) * ROWS + tl.arange(0, ROWS))
+
+                # The vector stages take turns, part by part, so that the gathers' copies hide the others' arithmetic.
                 for part in range(vector_core(), SEGMENT // STEP, VECTOR_CORES):
                     if k_blocks * 4 > part * STEP:
-                        expand_masks(bias + new * LANES * SEGMENT, entries + k_at, members + k_at, query_bits, part,
-                                     SEGMENT)
+                        expand_masks(bias + new * LANES * SEGMENT, k_entries, k_members, query_bits, part, SEGMENT)
                     if v_blocks > 0:
                         weigh(weights + new * ROWS * SEGMENT, stats + beat % 4 * 3 * ROWS,
-                              scores + old * ROWS * SEGMENT, old_stats + (beat - 1) % 4 * 3 * ROWS,
+                              scores + old * ROWS * SEGMENT, earlier_stats,
                               part, v_blocks, weigh_age == 0, scale, ROWS, SEGMENT)
                     if (k_blocks * 4 > part * STEP) & ~k_in_place:
                         gather_blocks(packed_k + new * SEGMENT * DIM, k_cache + k_head * k_head_stride,
                                       entries + k_at, part, page_size, k_page_gap, k_slot_stride, k_dim_stride, DIM)
                     if to_accumulate != IDLE:
                         accumulate(acc + new * ROWS * DIM, old_acc + old * ROWS * DIM, partial + old * ROWS * DIM,
-                                   old_stats + (beat - 2) % 4 * 3 * ROWS, part, accumulate_age == 0,
+                                   decays, part, accumulate_age == 0,
                                    ROWS, SEGMENT, DIM)
                     if (v_blocks * 4 > part * STEP) & ~v_in_place:
                         gather_blocks(packed_v + new * SEGMENT * DIM, v_cache + v_head * v_head_stride,

@@ -79,11 +79,13 @@ def expand_masks(
     bias: tl.tensor, entries: tl.tensor, members: tl.tensor, query_bits: tl.tensor, part: tl.tensor,
     SEGMENT: tl.constexpr,
 ) -> None:
-    """Vector. Writes one part of [LANES, SEGMENT]: zero where a query selected a token, MASKED elsewhere."""
-    block = part * (STEP // 4) + tl.arange(0, STEP // 4)
+    """Vector. Writes one part of [LANES, SEGMENT]: zero where a query selected a token, MASKED elsewhere.
+
+    `entries` and `members` are the segment's, already on chip.
+    """
     token = tl.arange(0, STEP)
-    last = take(tl.load(entries + block), shift_right(token, 2)) & 3
-    queries = tl.where(below(last, token & 3), 0, take(tl.load(members + block), shift_right(token, 2)))
+    block = part * (STEP // 4) + shift_right(token, 2)
+    queries = tl.where(below(take(entries, block) & 3, token & 3), 0, take(members, block))
     masks = tl.where((queries[None, :] & query_bits[:, None]) == 0, MASKED, 0.0)
     tl.store(bias + part * STEP + _grid(query_bits.shape[0], STEP, SEGMENT), masks.to(tl.bfloat16))
 
@@ -124,13 +126,15 @@ def weigh(
     weights: tl.tensor, stats: tl.tensor, scores: tl.tensor, earlier_stats: tl.tensor, part: tl.tensor,
     blocks: tl.tensor, is_first: tl.tensor, scale: tl.tensor, ROWS: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:
-    """Vector. The online softmax's step for one part of the rows. `stats` is [3, ROWS]: maximum, sum and decay."""
+    """Vector. The online softmax's step for one part of the rows.
+
+    `stats` is [3, ROWS] in scratch: maximum, sum and decay. `earlier_stats` holds the last segment's first two.
+    """
     CHUNK: tl.constexpr = ROWS * STEP // SEGMENT
     row = part * CHUNK + tl.arange(0, CHUNK)
     chunk = part * CHUNK * SEGMENT + _grid(CHUNK, SEGMENT, SEGMENT)
-    earlier = tl.where(is_first, 0, CHUNK)
-    peak = tl.load(earlier_stats + row, tl.arange(0, CHUNK) < earlier, LOWEST)
-    total = tl.load(earlier_stats + ROWS + row, tl.arange(0, CHUNK) < earlier, 0.0)
+    peak = tl.where(is_first, LOWEST, tl.gather(earlier_stats, row, 0))
+    total = tl.where(is_first, 0.0, tl.gather(earlier_stats, ROWS + row, 0))
     scored = tl.arange(0, SEGMENT)[None, :] < _steps(blocks, SEGMENT) * STEP
     p, peak, total, decay = softmax_step(tl.load(scores + chunk, scored, float("-inf")), peak, total, scale)
     tl.store(weights + chunk, p.to(weights.dtype.element_ty))
@@ -157,14 +161,14 @@ def mix(
 
 @triton.jit
 def accumulate(
-    acc: tl.tensor, earlier_acc: tl.tensor, partial: tl.tensor, stats: tl.tensor, part: tl.tensor, is_first: tl.tensor,
+    acc: tl.tensor, earlier_acc: tl.tensor, partial: tl.tensor, decays: tl.tensor, part: tl.tensor, is_first: tl.tensor,
     ROWS: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
     """Vector. acc = earlier_acc * decay + partial, for one part of the rows."""
     CHUNK: tl.constexpr = ROWS * STEP // SEGMENT
     row = tl.arange(0, CHUNK)
     chunk = part * CHUNK * DIM + _grid(CHUNK, DIM, DIM)
-    decay = tl.load(stats + 2 * ROWS + part * CHUNK + row)
+    decay = tl.gather(decays, part * CHUNK + row, 0)
     earlier = tl.load(earlier_acc + chunk, row[:, None] < tl.where(is_first, 0, CHUNK), 0.0)
     tl.store(acc + chunk, earlier * decay[:, None] + tl.load(partial + chunk))
 
