@@ -144,8 +144,7 @@ def tile_kernel(
                                       entries + k_at, part, page_size, k_page_gap, k_slot_stride, k_dim_stride, DIM)
                     if to_accumulate != IDLE:
                         accumulate(acc + new * ROWS * DIM, old_acc + old * ROWS * DIM, partial + old * ROWS * DIM,
-                                   decays, part, accumulate_age == 0,
-                                   ROWS, SEGMENT, DIM)
+                                   decays, part, accumulate_age == 0, ROWS, SEGMENT, DIM)
                     if (v_blocks * 4 > part * STEP) & ~v_in_place:
                         gather_blocks(packed_v + new * SEGMENT * DIM, v_cache + v_head * v_head_stride,
                                       entries + v_at, part, page_size, v_page_gap, v_slot_stride, v_dim_stride, DIM)

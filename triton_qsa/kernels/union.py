@@ -108,9 +108,9 @@ def union_kernel(
                     bit = tl.max(tl.where(offer == 0, 0, row_bits))
                     for start in range(0, tl.where(length <= limit, count, 0), PIECE):
                         rest = tl.load(own + start + place, place < count - start, 0.0).to(tl.int32, bitcast=True)
+                        rest = tl.maximum(rest, take(rest, place * 0))  # The first key fills the unused places.
                         filler = store_entries(entries + to + start, members + to + start,
-                                               tl.maximum(rest, take(rest, place * 0)), tl.full([PIECE], bit, tl.int32),
-                                               count - start,
+                                               rest, tl.full([PIECE], bit, tl.int32), count - start,
                                                page_table, request, table_stride, table_width, page_shift, pool_pages)
                         length = tl.where(filler < 0, capacity, length)
                 else:
