@@ -6,7 +6,10 @@ TORCH ?= torch==2.13.0
 # Anywhere else, triton-ascend supplies both the interpreter and Huawei's compiler.
 NPU := $(shell command -v npu-smi)
 GPU := $(shell command -v nvidia-smi)
-EXTRAS := $(if $(NPU)$(GPU),dev,ascend,dev)
+
+# An extra's packages, to be installed on their own. Resolved together with a CUDA build of torch, which pins
+# another Triton, they would make pip replace torch.
+extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
 .PHONY: check test lint lower lower-3.2 lower-gpu
 
@@ -33,14 +36,15 @@ lower-gpu: .venv-gpu/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(if $(NPU),--system-site-packages) $(@D)
 	$(if $(NPU),,$(@D)/bin/pip install -q '$(TORCH)')
-	$(@D)/bin/pip install -q -e '.[$(EXTRAS)]'
+	$(@D)/bin/pip install -q -e '.[dev]'
+	$(if $(NPU)$(GPU),,$(@D)/bin/pip install -q $(call extra,ascend))
 	touch $@
 
 .venv-3.2/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q '$(TORCH)'
+	$(@D)/bin/pip install -q '$(TORCH)' -e .
 	$(@D)/bin/pip uninstall -q -y triton
-	$(@D)/bin/pip install -q -e '.[ascend-3-2]'
+	$(@D)/bin/pip install -q $(call extra,ascend-3-2)
 	touch $@
 
 .venv-gpu/ready: pyproject.toml
