@@ -50,6 +50,10 @@ def test_blocks_that_are_negative_or_incomplete_are_ignored(run):
     run.blocks(b._replace(block_indices=blocks.long() + 2**32 * (blocks == 2)), path="tile")
 
 
+def test_the_last_position_within_the_limit(run):
+    run.blocks(batch((40, 1))._replace(positions=indices([2**30 - 1])), path="row")
+
+
 def test_a_block_twice_counts_twice(run):
     b = batch((40, 3))
     b.block_indices[1, 0] = b.block_indices[1, 5]

@@ -18,9 +18,12 @@ def below(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(index: tl.tensor) -> tl.tensor:
-    """Clamps a user's int32 or int64 indices to int32 in [-1, HUGE_INDEX], with no int64 arithmetic."""
+    """A user's int32 or int64 indices as int32, with no int64 arithmetic.
+
+    A negative one becomes -1. One under HUGE_INDEX stays as it is, and any other ends at or just above that.
+    """
     size = index.to(tl.float32)
-    return tl.where(size < 0, -1, tl.where(size < HUGE_INDEX, index.to(tl.int32), HUGE_INDEX))
+    return tl.where(size < 0, -1, tl.where(size <= HUGE_INDEX, index.to(tl.int32), HUGE_INDEX))
 
 
 @triton.jit
