@@ -11,7 +11,7 @@ GPU := $(shell command -v nvidia-smi)
 # another Triton, they would make pip replace torch.
 extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
-.PHONY: check test lint lower lower-3.2 lower-gpu
+.PHONY: check test lint lower lower-3.2 lower-gpu tables
 
 check: .venv/ready
 	.venv/bin/triton-qsa check
@@ -31,7 +31,11 @@ lower-3.2: .venv-3.2/ready
 	.venv-3.2/bin/python -m tune.lower
 
 lower-gpu: .venv-gpu/ready
-	.venv-gpu/bin/python -m tune.lower --soc sm_90 --quick
+	.venv-gpu/bin/python -m tune.lower --soc sm_90
+
+tables: .venv/ready .venv-3.2/ready
+	.venv/bin/python -m tune.tables
+	.venv-3.2/bin/python -m tune.tables
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(if $(NPU),--system-site-packages) $(@D)

@@ -2,14 +2,19 @@
 
 import os
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tests import standin_torch_npu
-from tests.support import DEVICE, Runner
+from tests.standin_npu import InlineWorker, StandinNpu
+from tests.support import DEVICE, Runner, restart
+from triton_qsa import dispatch
+from triton_qsa.backends import triton as triton_backend
+from triton_qsa.bench.measure import poisoned_memory
 from triton_qsa.kernels.config import default_config
+from triton_qsa.tuning import lookup
 
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
@@ -19,25 +24,17 @@ if DEVICE.type == "cpu":
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch, tmp_path):
     """No decision, setting or record carries over from the machine or from another test."""
-    from triton_qsa import dispatch, proof
-
-    monkeypatch.delenv(dispatch.VARIABLE, raising=False)
+    for variable in (dispatch.VARIABLE, lookup.VARIABLE):
+        monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    for cached in (dispatch._decide, dispatch._log_once, proof._stack):
-        cached.cache_clear()
+    restart()
     torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
-def poisoned_scratch(monkeypatch):
-    """Unwritten memory holds NaN, or an index far outside anything."""
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(self, *args, **kwargs):
-        x = new_empty(self, *args, **kwargs)
-        return x.fill_(torch.nan if x.is_floating_point() else 2**31 - 9) if type(x) is torch.Tensor else x
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+def poisoned_scratch():
+    with poisoned_memory():
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -59,12 +56,30 @@ def cann_calls(monkeypatch):
 
 
 @pytest.fixture
+def inline_workers(monkeypatch):
+    monkeypatch.setattr("triton_qsa.tuning.rig.Worker", InlineWorker)
+
+
+@pytest.fixture
+def npu(monkeypatch, inline_workers):
+    """This process stands for a machine with an NPU."""
+    if DEVICE.type != "cpu":
+        pytest.skip("the stand-in needs Triton's interpreter")
+    return StandinNpu().install(monkeypatch)
+
+
+@pytest.fixture
 def configure(monkeypatch):
     """Changes fields of the Triton backend's configuration. Tests start from Ascend's, on any device."""
 
+    real_run = triton_backend.run
+
     def change(**fields):
-        config = lambda group, _: replace(default_config(group, "npu"), **fields)  # noqa: E731
-        monkeypatch.setattr("triton_qsa.backends.triton.default_config", config)
+        def run(problem, _):
+            group = problem.q.shape[1] // problem.k_cache.shape[2]
+            return real_run(problem, replace(default_config(group, "npu"), **fields))
+
+        monkeypatch.setattr(triton_backend, "run", run)
 
     change()
     return change

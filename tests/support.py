@@ -3,13 +3,26 @@
 import torch
 
 import triton_qsa
-from triton_qsa import machine, reference
+from triton_qsa import dispatch, machine, reference
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.workloads import make_batch
+from triton_qsa.tuning import lookup, tasks
 
 DEVICE = machine.default_device()
 ON_CPU = DEVICE.type == "cpu"
+
+
+CACHES = (
+    *(dispatch._decide, dispatch._log_once, dispatch._journal),
+    *(lookup._tables, lookup.absence, machine.stack, tasks._shared_inputs),
+)
+
+
+def restart():
+    """Forgets what a process reads once."""
+    for cached in CACHES:
+        cached.cache_clear()
 
 
 def batch(*requests, heads=(6, 1), dim=64, top_k=8, **options):

@@ -1,29 +1,40 @@
 import logging
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.support import ON_CPU, batch, indices, tensors
-from triton_qsa import dispatch, explain, machine, proof, sparse_attention
+import triton_qsa
+from tests.support import DEVICE, ON_CPU, batch, indices, restart, tensors
+from triton_qsa import dispatch, explain, machine, sparse_attention
 from triton_qsa.backends.triton import record_paths
-from triton_qsa.cli import main
-from triton_qsa.problem import Case
+from triton_qsa.kernels.config import default_config
+from triton_qsa.key import Shape, key_of
+from triton_qsa.tuning import lookup, table
+from triton_qsa.tuning.journal import PROOF, Journal
+from triton_qsa.tuning.table import Result
 
 on_cpu = pytest.mark.skipif(not ON_CPU, reason="about a machine with no accelerator")
+SHAPE = Shape(24, 2)
+USERS_TABLE = Path(__file__).parent / "tuning" / "format_1.json"
+USERS_CONFIG = table.read(USERS_TABLE).entries[0].winner.config
 
 
-def case(device, **changes):
-    return Case(device, 24, 2, 256, 2051, 65_536, True, False)._replace(**changes)
+def decide(backend="auto", device=DEVICE, shape=SHAPE, rows=8000, **changes):
+    return dispatch.decide(dispatch.typical(device, key_of(shape, rows, 2051, 16_000))._replace(**changes), backend)
+
+
+def record(config, fault=None, trial=PROOF):
+    Journal(DEVICE, lookup.user_folder()).add(SHAPE, trial, Result.of(config, fault=fault))
+    restart()
 
 
 @pytest.fixture
-def npu(monkeypatch, cann_calls):
-    """A stand-in for an NPU's `torch.device`, which torch can't make without torch_npu."""
-    stack = {"CANN": "9.0.0"}
-    monkeypatch.setattr(machine, "device_name", lambda _: "Ascend910_9362")
-    monkeypatch.setattr(machine, "versions", lambda _: stack)
-    return type("StandinNpu", (SimpleNamespace,), {"__hash__": object.__hash__})(type="npu", stack=stack)
+def users_table(npu):
+    lookup.user_folder().mkdir()
+    return shutil.copy(USERS_TABLE, lookup.user_path(machine.stack(DEVICE), lookup.user_folder()))
 
 
 @on_cpu
@@ -35,57 +46,97 @@ def test_a_cpu_gets_torch_and_the_reasons():
     assert str(decision).startswith("torch, with TorchConfig(")
 
 
-def test_a_gpu_gets_triton_where_it_can_run(monkeypatch):
+def test_a_gpu_gets_triton_where_it_can_run_and_has_not_failed(monkeypatch):
     monkeypatch.setattr(machine, "shared_memory_kib", lambda gpu: [227, 99][gpu.index])
-    assert "this GPU has 99" in dispatch.decide(case(torch.device("cuda", 1)), "auto").reasons["triton"]
-    decision = dispatch.decide(case(torch.device("cuda", 0)), "auto")
-    assert (decision.backend, decision.config.queries, decision.reasons["torch"]) == (
-        "triton",
-        10,
-        "triton comes first",
-    )
-    decision = dispatch.decide(case(torch.device("cuda", 0), dim=96), "auto")
-    assert decision.backend == "torch"
-    assert "the head dimension is 96" in decision.reasons["triton"]
+    monkeypatch.setattr(machine, "stack", lambda _: machine.Stack("NVIDIA H100 80GB HBM3", None, "3.7.1"))
+    h100 = torch.device("cuda", 0)
+    assert "this GPU has 99" in decide(device=torch.device("cuda", 1)).reasons["triton"]
+    decision = decide(device=h100)
+    assert (decision.config, decision.reasons["torch"]) == (default_config(12, "cuda"), "triton comes first")
+    assert decision.source == "shipped table H100.json, untuned at 8192 rows"
+    assert "the head dimension is 96" in decide(device=h100, shape=Shape(24, 2, 96)).reasons["triton"]
+    Journal(h100, lookup.user_folder()).add(SHAPE, "decode", Result.of(decision.config, fault="wrong"))
+    restart()
+    assert decide(device=h100).backend == "torch"
 
 
 def test_an_unchecked_npu_gets_cann_and_one_warning(npu, caplog):
-    assert dispatch.decide(case(npu), "auto").backend == "cann"
-    assert dispatch.decide(case(npu, capturing=True), "auto").backend == "torch"
-    assert dispatch.decide(case(npu), "triton").backend == "triton"
+    assert [decide(rows=rows).backend for rows in (1, 100, 8000)] == ["cann"] * 3
+    assert decide(shape=Shape(3, 1)).backend == "cann"
+    assert decide(capturing=True).backend == "torch"
+    assert decide("triton").backend == "triton"
     (warning,) = caplog.messages
-    assert "triton-qsa check" in warning
+    assert "Run `triton-qsa check`" in warning
 
 
-def test_a_checked_npu_gets_triton(npu):
-    proof.record(npu, passed=True)
-    assert dispatch.decide(case(npu, capturing=True), "auto").backend == "triton"
-    assert dispatch.decide(case(npu, dense_dim=False), "auto").backend == "cann"
+def test_the_users_table_then_the_shipped_one_then_the_default(users_table):
+    assert decide("triton").config == USERS_CONFIG
+    assert decide("triton").source == f"user's table {users_table}, measured at 8192 rows"
+    assert decide("triton", rows=256).source == "shipped table Ascend910_9362-triton3.6.json, modelled at 256 rows"
+    assert decide("triton", shape=Shape(5, 1)).source == "built-in default"
 
 
-def test_another_generation_of_npu_is_declined(npu, monkeypatch):
-    monkeypatch.setattr(machine, "device_name", lambda _: "Ascend950PR_9579")
-    with pytest.raises(RuntimeError, match="this is an Ascend950PR_9579"):
-        dispatch.decide(case(npu), "triton")
+def test_a_pass_is_for_one_configuration_and_shape(users_table):
+    record(default_config(12, "npu"))
+    assert (decide().backend, decide(rows=256).backend) == ("cann", "triton")
+    assert decide(shape=Shape(12, 1)).backend == "cann"
+    record(USERS_CONFIG, trial="decode")
+    assert decide().backend == "cann"
+    record(USERS_CONFIG)
+    assert decide().config == USERS_CONFIG
 
 
-def test_check_records_a_pass_on_an_npu_and_withdraws_it(npu, monkeypatch):
-    monkeypatch.setattr(machine, "default_device", lambda: npu)
-    monkeypatch.setattr(machine, "interpreting", lambda: False)
-    for faulty, status, recorded in ("cann", 1, True), ("triton", 1, False), (None, 0, True):
-        verdicts = [(name, "-", "-", "wrong" if name == faulty else None) for name in dispatch.BACKENDS]
-        monkeypatch.setattr("triton_qsa.cli.check._run_trial", lambda *_, verdicts=verdicts: verdicts)
-        assert (main(["check", "--full"]), proof.exists(npu)) == (status, recorded)
+def test_a_pass_holds_for_one_stack_until_a_trial_fails(npu, monkeypatch):
+    config = decide("triton").config
+    record(config)
+    assert decide().backend == "triton"
+    for target, name, value in (npu, "cann", "9.1.0"), (npu, "triton", "3.6.1"), (machine, "__version__", "9"):
+        with monkeypatch.context() as change:
+            change.setattr(target, name, value)
+            restart()
+            assert decide().backend == "cann"
+    record(config, "wrong", "full")
+    assert decide().reasons["triton"] == "it failed on this stack (full: wrong)"
+    record(config, trial="full")
+    assert decide().backend == "triton"
 
 
-def test_a_pass_holds_for_one_stack_until_a_check_fails(npu):
-    proof.record(npu, passed=True)
-    for version, holds in ("9.1.0", False), ("9.0.0", True):
-        npu.stack["CANN"] = version
-        proof._stack.cache_clear()
-        assert proof.exists(npu) == holds
-    proof.record(npu, passed=False)
-    assert not proof.exists(npu)
+def test_a_record_that_was_cut_short_costs_no_other(npu):
+    journal = Journal(DEVICE, lookup.user_folder())
+    journal.add(SHAPE, "decode", Result.of("cann", 1.0))
+    journal.path.write_bytes(journal.path.read_bytes()[:-9])
+    record(decide("triton").config)
+    assert decide().backend == "triton"
+
+
+def test_the_decisions_configuration_is_what_runs(users_table, npu, monkeypatch):
+    ran = []
+    monkeypatch.setattr("triton_qsa.kernels.launch.attend", lambda problem, config: ran.append(config) or [None] * 3)
+    b = batch((10, 600), heads=(24, 2), dim=256, top_k=512)
+    triton_qsa.block_sparse_attention(*b, backend="triton")
+    sparse_attention(*b.as_slots(), backend="triton")
+    explained = explain(*b[:4], page_table=b.page_table, backend="triton"), explain(*b.as_slots(), backend="triton")
+    assert ran == [decision.config for decision in explained]
+    assert ran[0] == USERS_CONFIG != ran[1]
+
+
+def test_warmup_takes_every_configuration_that_may_serve_and_no_untried_one(users_table):
+    assert dispatch.tile_configs(DEVICE, SHAPE, "auto") == []
+    record(USERS_CONFIG)
+    assert dispatch.tile_configs(DEVICE, SHAPE, "auto") == [USERS_CONFIG]
+    everything = {decide("triton", rows=rows).config for rows in (1, 32, 256, 8000)}
+    assert set(dispatch.tile_configs(DEVICE, SHAPE, "triton")) >= everything
+    assert len(everything) >= 3
+
+
+@pytest.mark.parametrize(
+    ("name", "dense_dim", "reason"),
+    [("Ascend950PR_9579", True, "this is an Ascend950PR_9579"), ("Ascend910B4", False, "last dimension is strided")],
+)
+def test_what_an_npu_cannot_run_is_declined(monkeypatch, name, dense_dim, reason):
+    monkeypatch.setattr(machine, "device_name", lambda _: name)
+    case = dispatch.typical(SimpleNamespace(type="npu"), key_of(SHAPE, 1, 1, None))._replace(dense_dim=dense_dim)
+    assert reason in dispatch.BACKENDS["triton"].decline(case)
 
 
 @pytest.mark.parametrize("value", ["triton", " Triton\r"])
@@ -125,5 +176,12 @@ def test_each_distinct_decision_is_logged_once(caplog):
     assert [record.message[:5] for record in caplog.records if record.levelname == "INFO"] == ["(6,1)", "(4,2)"]
 
 
-def test_a_decision_is_cached_across_row_counts():
-    assert explain(*batch((20, 2)).as_slots()) is explain(*batch((20, 7)).as_slots())
+def test_a_decision_is_cached_within_a_bucket_of_rows():
+    assert explain(*batch((20, 5)).as_slots()) is explain(*batch((20, 7)).as_slots())
+
+
+def test_a_folder_with_no_table_for_the_stack_is_named_once(npu, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TRITON_QSA_TABLES", str(tmp_path / "typo"))
+    assert all(decide("triton", rows=rows).source.startswith("shipped") for rows in (1, 8000))
+    (warning,) = caplog.messages
+    assert f"There is no {tmp_path}/typo/Ascend910_9362-cann9.0.0-triton3.6.0.post4.json" in warning

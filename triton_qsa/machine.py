@@ -2,11 +2,31 @@
 
 import os
 from contextlib import suppress
+from functools import cache
 from importlib import import_module, metadata
+from typing import NamedTuple
 
 import torch
 
 from triton_qsa import __version__
+
+CPU = "CPU"
+INTERPRETER = "interpreter"  # Stands for the device, whichever it is, when Triton's interpreter runs the kernels.
+
+
+class Stack(NamedTuple):
+    """What a tuning table is made for."""
+
+    device: str
+    cann: str | None  # None off Ascend.
+    triton: str
+
+    @property
+    def device_type(self) -> str:
+        return "npu" if self.device.startswith("Ascend") else "cpu" if self.device in (CPU, INTERPRETER) else "cuda"
+
+    def __str__(self) -> str:
+        return f"{self.device} with {'' if self.cann is None else f'CANN {self.cann} and '}Triton {self.triton}"
 
 
 def interpreting() -> bool:
@@ -32,7 +52,7 @@ def default_device() -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
-    return "CPU" if device.type == "cpu" else str(torch.get_device_module(device).get_device_name(device))
+    return CPU if device.type not in ("npu", "cuda") else str(torch.get_device_module(device).get_device_name(device))
 
 
 def shared_memory_kib(gpu: torch.device) -> int:
@@ -53,3 +73,10 @@ def versions(device: torch.device) -> dict[str, str]:
     if device.type == "npu":
         found["CANN"] = import_module("torch_npu.npu.utils").get_cann_version()
     return found
+
+
+@cache
+def stack(device: torch.device) -> Stack:
+    found = versions(device)
+    triton = found.get("triton-ascend") or found.get("triton", "unknown")
+    return Stack(INTERPRETER, None, triton) if interpreting() else Stack(device_name(device), found.get("CANN"), triton)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from triton_qsa.key import Key
+
 
 class TokenSlots(NamedTuple):
     """The token op's selection."""
@@ -94,14 +96,8 @@ class Case(NamedTuple):
     """What the host knows of a call, and all that the choice of backend depends on."""
 
     device: torch.device
-    q_heads: int
-    kv_heads: int
-    dim: int
+    key: Key
     width: int
     pool_slots: int
     dense_dim: bool  # Whether both caches have a stride of 1 in their last dimension.
     capturing: bool
-
-    @property
-    def group(self) -> int:
-        return self.q_heads // self.kv_heads

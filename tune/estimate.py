@@ -2,18 +2,23 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from heapq import nlargest
 from math import ceil
 from operator import attrgetter
+from typing import Any
 from unittest.mock import patch
 
+import msgspec
 import torch
 from torch import Tensor
 
 from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.workloads import scatter
 from triton_qsa.kernels.config import TileConfig
-from triton_qsa.kernels.tiling import tiling
+from triton_qsa.kernels.tiling import Tiling, tiling
 from triton_qsa.problem import Blocks, Problem, TokenSlots
+from tune import inspect_ir
 from tune.schedule import rates
 from tune.schedule.core import Core
 from tune.schedule.execute import execute
@@ -26,6 +31,10 @@ SCRATCH_IN_L2 = 64 * 2**20  # Bytes of L2 that the pool can't count on.
 _CYCLES = attrgetter("cycles")
 
 
+class LoweringError(Exception):
+    pass
+
+
 @dataclass
 class Estimate:
     modelled_us: float = 0
@@ -36,12 +45,16 @@ class Estimate:
     pipes: Counter[str] = field(default_factory=Counter)  # Microseconds busy, by kernel, core and pipe.
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
+    launches: list[Launch]  # The list of an open `standin_device`.
     op: str
     blocks: Blocks
     heads: tuple[int, int]
     scattered: bool = False
+
+    def __post_init__(self) -> None:
+        self.unions, self.pool_bytes_from_hbm = cache(self._unions), cache(self._pool_bytes_from_hbm)
 
     @property
     def pages(self) -> int:
@@ -63,13 +76,13 @@ class Call:
             selection = TokenSlots(meta if device == "meta" else self.slots(rows))
         return Problem(q, cache, cache, selection, DIM**-0.5, False)
 
-    def unions(self, tile_rows: int) -> Tensor:
+    def _unions(self, tile_rows: int) -> Tensor:
         """For each tile, about how many entries it has."""
         indices, _, requests, _, _ = self.blocks
         tiles = (indices + 2**24 * requests[:, None].long()).split(tile_rows)
         return torch.tensor([len(tile.unique()) + len(tile) for tile in tiles])
 
-    def pool_bytes_from_hbm(self, soc: rates.Soc) -> int:
+    def _pool_bytes_from_hbm(self, soc: rates.Soc) -> int:
         """Of K or of V. L2 is taken to keep what consecutive rows touch until it is full, and then to lose it all."""
         block_bytes = 4 * self.heads[1] * DIM * 2
         room = (soc.l2_mib * 2**20 - SCRATCH_IN_L2) // (2 * block_bytes)
@@ -92,13 +105,30 @@ def _sample(unions: Tensor, count: int) -> Tensor:
     ).sort()[0]
 
 
-def _record(launches: list[Launch], problem: Problem, config: TileConfig) -> tuple[list[Launch], Tensor]:
+def _record(call: Call, problem: Problem, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor]:
     """The call's launches, and the flags that will say where the tile path served."""
     from triton_qsa.kernels.launch import attend
 
-    launches.clear()
-    done = attend(problem, config)[2]
-    return list(launches), done
+    call.launches.clear()
+    with patch("triton_qsa.kernels.target.cores", return_value=cores):
+        done = attend(problem, config)[2]
+    for launch in call.launches:
+        if faults := inspect_ir.faults(launch.compiled.log):
+            raise LoweringError(f"{launch.kernel.__name__}: {faults[0]}")
+    return list(call.launches), done
+
+
+@lru_cache(maxsize=16)
+def _walk(
+    call: Call, config: TileConfig, sizes: Tiling, cores: int, tiles: tuple[int, ...] | None
+) -> tuple[dict[Any, tuple[int, list[list[Core]]]], float]:
+    """Runs some of the tiles, or all. Returns each kernel's jobs and programs, and the tile path's share."""
+    rows = torch.arange(len(call.blocks.indices))
+    rows = rows if tiles is None else rows[torch.isin(rows // sizes.queries, torch.tensor(tiles))]
+    with patch("triton_qsa.kernels.launch.tiling", return_value=sizes):
+        launches, done = _record(call, call.problem(rows, "cpu"), config, cores)
+    runs = {launch.kernel: (_jobs(launch), execute(launch)) for launch in launches}
+    return runs, float(done.float().mean())
 
 
 def _jobs(launch: Launch) -> int:
@@ -117,28 +147,23 @@ def _misses(launch: Launch, programs: list[list[Core]], scale: float, pool_bytes
     return {name: min(1, sizes.get(name, 0) / (moved * scale)) for name, moved in traffic.items() if moved}
 
 
-def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Launch]) -> Estimate:
-    """`launches` is the list of an open `standin_device`."""
+def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, cautious: bool = True) -> Estimate:
+    """Without `cautious`, `slow_copy_us` is left out. The 910B's and the 910C's cores are alike, so any SoC will do."""
     rows = torch.arange(len(call.blocks.indices))
-    whole, _ = _record(launches, call.problem(rows, "meta"), config)
+    whole, _ = _record(call, call.problem(rows, "meta"), config, soc.cube_cores)
     group, top_k = call.heads[0] // call.heads[1], call.blocks.indices.shape[1]
-    sizes = tiling(config, len(rows), group, call.heads[1], DIM, torch.bfloat16, top_k, soc.cube_cores)
-    is_sample = sizes.splits == 1
+    tiled = msgspec.structs.replace(config, queries=max(config.queries, 1))  # The row path is sampled row by row.
+    sizes = tiling(tiled, len(rows), group, call.heads[1], DIM, torch.bfloat16, top_k, soc.cube_cores)
+    is_sample = sizes.splits == 1 or not config.queries
     unions = call.unions(sizes.queries)
     sample = _sample(unions, max(SAMPLED_JOBS // call.heads[1], 4))
-    if is_sample:  # On one core.
-        with (
-            patch("triton_qsa.kernels.target.cores", return_value=1),
-            patch("triton_qsa.kernels.launch.tiling", return_value=replace(sizes, programs=1)),
-        ):
-            sampled, done = _record(
-                launches, call.problem(rows[torch.isin(rows // sizes.queries, sample)], "cpu"), config
-            )
+    if is_sample:
+        one_core = replace(sizes, programs=1, pipeline=tuple(((1, *shape[1:]), kind) for shape, kind in sizes.pipeline))
+        runs, tile_share = _walk(call, config, one_core, 1, tuple(sample.tolist()))
     else:
-        sampled, done = _record(launches, call.problem(rows, "cpu"), config)
-    runs = {launch.kernel: (_jobs(launch), execute(launch)) for launch in sampled}
+        runs, tile_share = _walk(call, config, sizes, soc.cube_cores, None)
 
-    result = Estimate(tile_share=float(done.float().mean()))
+    result = Estimate(tile_share=tile_share)
     pool_bytes = call.pool_bytes_from_hbm(soc)
     chunks = iter(unions.split(sizes.chunk_tiles))
     for launch in whole:
@@ -146,8 +171,8 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Laun
         share = launch.arguments["rows"] / len(rows)
         misses = _misses(launch, programs, _jobs(launch) / jobs, pool_bytes * share)
         usual, slow = (
-            [replay(cores, ns * soc.mhz / 1000, misses) for cores in programs]
-            for ns in (rates.COPY_NS, rates.CAUTIOUS_COPY_NS)
+            [replay(cores, ns * soc.mhz / 1000, misses) for cores in programs if ns]
+            for ns in (rates.COPY_NS, cautious * rates.CAUTIOUS_COPY_NS)
         )
         if is_sample and launch.kernel.__name__ == "tile_kernel":  # Its jobs cost in proportion to their unions.
             work = next(chunks).repeat_interleave(call.heads[1])
@@ -156,7 +181,7 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Laun
         elif is_sample:  # The slowest program has the most jobs, which are taken to be of the sample's mean cost.
             to_us = ceil(_jobs(launch) / launch.programs) / jobs / soc.mhz
         else:
-            usual, slow, to_us = [max(usual, key=_CYCLES)], [max(slow, key=_CYCLES)], 1 / soc.mhz
+            usual, slow, to_us = nlargest(1, usual, _CYCLES), nlargest(1, slow, _CYCLES), 1 / soc.mhz
         name = launch.kernel.__name__.removesuffix("_kernel")
         busy = sum((timing.busy for timing in usual), Counter[str]())
         cube, *vectors = (
@@ -164,7 +189,7 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, launches: list[Laun
         )
         modelled = rates.LAUNCH_US + sum(timing.cycles for timing in usual) * to_us
         result.modelled_us += modelled
-        result.slow_copy_us += rates.LAUNCH_US + sum(timing.cycles for timing in slow) * to_us
+        result.slow_copy_us += cautious * rates.LAUNCH_US + sum(timing.cycles for timing in slow) * to_us
         result.serial_us += rates.LAUNCH_US + (cube + max(vectors)) * to_us
         result.kernels.update({name: modelled})
         result.pipes.update({f"{name} {pipe}": cycles * to_us for pipe, cycles in busy.items()})

@@ -1,6 +1,7 @@
 """Reads on-chip memory and faults from what Huawei's compiler printed for a kernel."""
 
 import re
+from functools import cache
 from math import prod
 
 SPACES = {"ub": "UB", "cbuf": "L1", "cc": "L0C"}
@@ -24,6 +25,7 @@ def on_chip_bytes(log: str) -> dict[str, int]:
     return used
 
 
+@cache
 def faults(log: str) -> list[str]:
     """What makes a lowering unfit to ship, though the compiler may have reported success."""
     found = [f"hidden retry: {note}" for note in re.findall(r"\w+ overflow detected", log)[:1]]

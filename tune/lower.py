@@ -6,48 +6,78 @@ Nothing is run, and no Ascend binary is produced.
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 from multiprocessing import get_context
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
-from triton_qsa.kernels.config import DIMS, MAX_TILE_ROWS, SORT_SIZES, TileConfig, default_config
+from triton_qsa.kernels.config import COMPILER_OPTIONS, DIMS, MAX_TILE_ROWS, SORT_SIZES, TileConfig, default_config
 from triton_qsa.kernels.warmup import warmup_problems
+from triton_qsa.key import Shape, key_of
 from triton_qsa.machine import versions
 from triton_qsa.problem import Problem
+from triton_qsa.tuning import lookup, table
+from triton_qsa.tuning.search import axes
 from tune import inspect_ir
-from tune.standin_device import CORES, GPU, Launch, standin_device
+from tune.schedule.rates import SOCS
+from tune.standin_device import CORES, GPU, Launch, standin_device, standin_stack
 
 GPU_SHARED_BYTES = 227 * 1024
 INDEX_TYPES = (torch.int32, torch.int64)
 
 
 def calls(soc: str, quick: bool) -> Iterator[tuple[Problem, TileConfig]]:
-    """Calls that between them reach every specialisation."""
+    """Calls that between them reach every specialisation of the defaults and of the shipped tables."""
+    device_type = "cuda" if soc == GPU else "npu"
 
     def warm(
-        group: int, dim: int, dtype: torch.dtype, index_types: Sequence[torch.dtype], top_ks: Sequence[int]
+        shape: Shape,
+        configs: Iterable[TileConfig] = (),
+        index_types: Sequence[torch.dtype] = (torch.int32,) * 4,
+        top_ks: Sequence[int] = SORT_SIZES[:1],
     ) -> Iterator[tuple[Problem, TileConfig]]:
-        # Ascend's pipeline must compile for a GPU too, where it can be run.
-        configs = [default_config(group, kind) for kind in (("npu", "cuda") if soc == GPU else ("npu",))]
-        problems = warmup_problems((group, 1), dim, dtype, index_types, torch.device("meta"), CORES[soc], top_ks)
-        return product(problems, configs)
+        problems = warmup_problems(shape, index_types, torch.device("meta"), CORES[soc], top_ks)
+        return product(problems, configs or [default_config(shape.group, device_type)])
 
-    int32, narrow = (torch.int32,) * 4, SORT_SIZES[:1]
+    # Ascend's pipeline must compile for a GPU too, where it can be run.
+    yield from warm(Shape(12, 1), [default_config(12, kind) for kind in (device_type, "npu")])
     if quick:
-        yield from warm(12, 256, torch.bfloat16, int32, narrow)
         return
+    for shape, configs in shipped_configs(soc).items():
+        yield from warm(shape, configs)
+    if soc == GPU:
+        return
+    default = default_config(12, device_type)
+    yield from warm(Shape(12, 1), [replace(default, **{name: value}) for name, value in tuned_options()])
     all_index_types = list(product(INDEX_TYPES, repeat=4))
-    for dim, dtype in product(DIMS, (torch.bfloat16, torch.float16)):
+    for dim, dtype in product(DIMS, ("bfloat16", "float16")):
         for group in range(1, MAX_TILE_ROWS + 2):
-            yield from warm(group, dim, dtype, int32, narrow)
+            yield from warm(Shape(group, 1, dim, dtype))
         for index_types in all_index_types:
-            yield from warm(12, dim, dtype, index_types, narrow)
+            yield from warm(Shape(12, 1, dim, dtype), index_types=index_types)
     for group, index_types in product((4, 12), all_index_types):
-        yield from warm(group, 256, torch.bfloat16, index_types, SORT_SIZES)
+        yield from warm(Shape(group, 1), index_types=index_types, top_ks=SORT_SIZES)
+
+
+def tuned_options() -> list[tuple[str, Any]]:
+    """Those that `triton-qsa tune` tries on Ascend. It can't see that one has cost a kernel its flags."""
+    fields = axes(key_of(Shape(12, 1), 1, 1, None), "npu")
+    return [(name, value) for name in COMPILER_OPTIONS["npu"] for value in fields[name]]
+
+
+def shipped_configs(soc: str) -> dict[Shape, list[TileConfig]]:
+    """Winners and runners-up. On Ascend, those of all the installed line's tables, as the SoCs' cores are alike."""
+    configs: dict[Shape, list[TileConfig]] = defaultdict(list)
+    for stack in map(standin_stack, [GPU] if soc == GPU else SOCS):
+        for entry in table.read(lookup.shipped_path(stack)).entries:
+            own = configs[entry.key.shape]
+            own += [result.config for result in entry.ranking if result.config and result.config not in own]
+    return configs
 
 
 def _describe(launch: Launch) -> str:
@@ -55,7 +85,10 @@ def _describe(launch: Launch) -> str:
     users = ("out", "block_indices", "token_slots", "indices", "page_table", "given_requests", "given_positions")
     arguments: dict[str, Any] = launch.arguments
     dtypes = [str(arguments[name].dtype).removeprefix("torch.") for name in users if arguments.get(name) is not None]
-    return " ".join([*(f"{name}={value}" for name, value in arguments.items() if name.isupper()), ",".join(dtypes)])
+    shown = [
+        name for name in arguments if name.isupper() or (name in COMPILER_OPTIONS["npu"] and "SEGMENT" in arguments)
+    ]
+    return " ".join([*(f"{name}={arguments[name]}" for name in shown), ",".join(dtypes)])
 
 
 def _judge(soc: str, launch: Launch) -> tuple[dict[str, int], list[str]]:

@@ -10,14 +10,15 @@ from multiprocessing import get_context
 from statistics import geometric_mean
 from typing import Any
 
-from triton_qsa.bench.catalogue import add_inputs, new_file
+from triton_qsa.bench.catalogue import PAGE_SIZE, add_inputs, new_file
 from triton_qsa.bench.workloads import chosen_inputs, mean_context, valid_slots
-from triton_qsa.kernels.config import default_config
+from triton_qsa.key import BLOCK_OP, TOKEN_OP, Shape, key_of
+from triton_qsa.tuning.lookup import first_config
 from tune.estimate import Call, estimate
 from tune.schedule.rates import SOCS
-from tune.standin_device import standin_device
+from tune.standin_device import standin_device, standin_stack
 
-OPS = ("block_sparse_attention", "sparse_attention")
+OPS = BLOCK_OP, TOKEN_OP
 PACKED_CANN_US = 3.17  # Per row and KV head at 2,048 slots, as profiled by Huawei on 20 cores.
 FIGURES = ("modelled_us", "serial_us", "slow_copy_us")
 
@@ -26,9 +27,11 @@ def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
     records = []
     with standin_device(args.soc) as launches:
         for name, blocks, scattered in chosen_inputs(args):
-            for heads in args.heads if op == "sparse_attention" or not scattered else ():
-                call = Call(op, blocks, heads, scattered)
-                result = estimate(call, default_config(heads[0] // heads[1], "npu"), SOCS[args.soc], launches)
+            for heads in args.heads if op == TOKEN_OP or not scattered else ():
+                table_tokens = blocks.page_table.shape[1] * PAGE_SIZE if op == BLOCK_OP else None
+                key = key_of(Shape(*heads), len(blocks.positions), blocks.width, table_tokens)
+                config = first_config(key, standin_stack(args.soc))
+                result = estimate(Call(launches, op, blocks, heads, scattered), config, SOCS[args.soc])
                 baseline = PACKED_CANN_US * heads[1] * valid_slots(blocks) / 2048
                 case = {"op": op, "soc": args.soc, "workload": name, "q_heads": heads[0], "kv_heads": heads[1]}
                 size = {"rows": len(blocks.positions), "context": mean_context(blocks)}

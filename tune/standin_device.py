@@ -17,6 +17,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
+
+from triton_qsa import machine
 from tune.schedule.rates import SOCS
 
 GPU = "sm_90"
@@ -64,6 +67,11 @@ class _Driver:
 
     def get_device_properties(self, device: int) -> dict[str, int]:
         return dict.fromkeys(("num_aicore", "multiprocessor_count"), CORES[self.soc])
+
+
+def standin_stack(soc: str) -> machine.Stack:
+    """The stack whose shipped table suits a target, with the Triton that is installed."""
+    return machine.stack(torch.device("cpu"))._replace(device="H100" if soc == GPU else soc)
 
 
 def _toolkit(root: Path) -> dict[str, str]:

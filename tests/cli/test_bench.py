@@ -113,3 +113,12 @@ def test_each_contender_gets_inputs_in_its_own_form(monkeypatch, cann_calls, dev
     inputs = Inputs(batch((200, 4), (9, 3), dim=256))
     record = measure(contenders.contenders(device_type)[name](inputs), inputs, runs=1)
     assert record["tile_share"] == (1 if name.startswith("triton") else None)
+
+
+def test_a_wrong_row_outside_the_sample_is_caught():
+    inputs = Inputs(batch((200, 200)))
+    out = sparse_attention(*inputs.slots, backend="torch")
+    assert 1 not in inputs.sampled_rows
+    assert inputs.mismatch([out]) is None
+    out[1, 0] *= 1.05
+    assert inputs.mismatch([out]) == "row 1 differs from the torch backend's"

@@ -9,11 +9,15 @@ from tests.support import ON_CPU
 from triton_qsa.backends import torch as torch_backend
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.cli import check, main
+from triton_qsa.key import Shape
+from triton_qsa.tuning import trials
 
 
 @pytest.fixture
-def one_trial(monkeypatch):
-    monkeypatch.setattr(check, "trials", lambda *_: [check.Trial("blocks", (4, 1), (Request(20, 4),), top_k=4)])
+def one_trial(monkeypatch, inline_workers):
+    trial = trials.Trial("small", Shape(4, 1), (Request(20, 4),), top_k=4, path="tile")
+    monkeypatch.setattr(check, "check_trials", lambda *_, **__: [trial])
+    monkeypatch.setattr(check, "_config_rows", lambda *_: [])
 
 
 def test_check_shows_the_tile_path_with_no_variable_set():
@@ -26,13 +30,13 @@ def test_check_shows_the_tile_path_with_no_variable_set():
 
 def test_check_fails_on_a_wrong_result(one_trial, monkeypatch, capsys):
     right = torch_backend.run
-    monkeypatch.setattr(torch_backend, "run", lambda problem: right(problem._replace(scale=1.0)))
+    monkeypatch.setattr(torch_backend, "run", lambda problem, config: right(problem._replace(scale=1.0), config))
     assert main(["check"]) == 1
-    assert "FAIL torch: blocks (4,1) bf16 4 x 19: the output is outside" in capsys.readouterr().out
+    assert "FAIL blocks (4,1) bf16 4 x 19 torch: the output is outside" in capsys.readouterr().out
 
 
 def test_check_reports_a_crash_and_goes_on(one_trial, monkeypatch, capsys):
-    monkeypatch.setattr("triton_qsa.backends.triton.run", lambda _: [][0])
+    monkeypatch.setattr("triton_qsa.backends.triton.run", lambda *_: [][0])
     assert main(["check"]) == 1
     report = capsys.readouterr().out
     assert "IndexError: list index out of range" in report
@@ -52,8 +56,7 @@ def test_full_needs_an_accelerator():
 
 
 def test_full_adds_the_long_case():
-    added = set(check.trials(True, True)) - set(check.trials(True, False))
-    assert {(sum(trial.requests[0]), trial.label[3]) for trial in added} == {(65_536, "7810 x 2051")}
+    assert [(trial.size, trial.top_k) for trial in trials.full_trials(Shape(16, 2))] == [((7810, 65_536), 512)] * 2
 
 
 def test_info_names_versions_and_reasons(monkeypatch, capsys):

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
+import msgspec
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,7 +23,7 @@ class DryRun(TorchDispatchMode):
     def __init__(self, monkeypatch, cores):
         super().__init__()
         self.bytes, self.grids, self.ops = 0, [], []
-        monkeypatch.undo()
+        monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)  # No poison.
         monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: lambda *a, **k: self.grids.append(grid))
         monkeypatch.setattr(target, "launching_on", lambda _: nullcontext())
         monkeypatch.setattr(target, "cores", lambda _: cores)
@@ -34,7 +35,7 @@ class DryRun(TorchDispatchMode):
             self.ops += [op] * ("empty" not in str(op))
         return result
 
-    def attend(self, op, rows, heads, top_k):
+    def attend(self, op, rows, heads, top_k, **changes):
         def meta(*shape, dtype=torch.int32):
             return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -45,9 +46,8 @@ class DryRun(TorchDispatchMode):
             "slots": TokenSlots(meta(rows, 4 * top_k + 3)),
         }[op]
         with self:
-            out, _, _ = launch.attend(
-                Problem(q, k, v, selection, 1 / 16, True), default_config(heads[0] // heads[1], "npu")
-            )
+            config = msgspec.structs.replace(default_config(heads[0] // heads[1], "npu"), **changes)
+            out, _, _ = launch.attend(Problem(q, k, v, selection, 1 / 16, True), config)
         self.bytes -= out.nbytes
 
 
@@ -84,3 +84,34 @@ def test_chunks_of_rows_give_the_same_bits(triton_run, monkeypatch):
     whole = triton_run.both(b, path="tile")
     monkeypatch.setattr(launch, "tiling", lambda *call: replace(tiling(*call), chunk_tiles=1))
     assert all(map(torch.equal, triton_run.both(b, path="tile"), whole))
+
+
+@pytest.mark.parametrize("segment", [128, 256, 1024])
+@pytest.mark.parametrize("queries", [1, 5, 10])
+@pytest.mark.parametrize(("rows", "top_k"), [(3, 2048), (8192, 512), (8192, 2048)])
+def test_no_configuration_needs_more_scratch(monkeypatch, segment, queries, rows, top_k):
+    dry = DryRun(monkeypatch, 24)
+    dry.attend("blocks", rows, (24, 2), top_k, segment=segment, queries=queries)
+    assert dry.bytes <= 124 * 2**20
+
+
+def test_few_rows_in_several_chunks_are_not_split():
+    config = msgspec.structs.replace(default_config(4, "cuda"), chunk_mib=1)
+    sizes = tiling(config, 200, 4, 1, 256, torch.bfloat16, 2048, 132)
+    assert (sizes.chunk_tiles * sizes.queries < 200, sizes.splits) == (True, 1)
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+def test_small_tiles_hold_the_widest_rows_unshared(triton_run, configure, queries):
+    configure(queries=queries)
+    triton_run.blocks(batch(*[(9000, 1)] * queries, heads=(2, 1), top_k=2048), path="tile")
+
+
+@pytest.mark.parametrize("segment", [128, 256, 1024])
+@pytest.mark.parametrize(("queries", "max_context", "core_count"), [(1, 2, 8), (5, 8, 1), (10, 1, 2), (10, 4, 16)])
+def test_each_tunable_size_gives_the_right_result(
+    triton_run, configure, cores, segment, queries, max_context, core_count
+):
+    configure(segment=segment, queries=queries, max_context=max_context)
+    cores(core_count)
+    triton_run.blocks(batch((1300, 10), (20, 2), heads=(12, 1), top_k=100), path="tile")

@@ -1,10 +1,10 @@
 """Lowers and runs the kernels of test_lowered.py, which needs a process of its own, and prints the findings as JSON."""
 
 import json
-from dataclasses import replace
 from unittest.mock import patch
 
 import torch
+from msgspec.structs import replace
 
 import triton_qsa
 from triton_qsa import reference

@@ -1,6 +1,6 @@
 """The ways to compute attention. Each module here is a `Backend`."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -11,8 +11,5 @@ class Backend(Protocol):
     def decline(self, case: Case) -> str | None:
         """Why it can't compute such calls exactly, or None if it can."""
 
-    def configure(self, case: Case) -> object:
-        """The configuration that it runs them with."""
-
-    def run(self, problem: Problem) -> tuple[Tensor, Tensor]:
+    def run(self, problem: Problem, config: Any) -> tuple[Tensor, Tensor]:
         """The output and the LSE, which may be anything if it isn't needed. Nothing in the problem is empty."""

@@ -35,37 +35,33 @@ def decline(case: Case) -> str | None:
         return f"it needs an NPU, and the tensors are on {case.device}"
     if case.capturing:
         return "a graph is being captured, and packing the cache needs a sync with the host"
-    if case.dim > HALF:
-        return f"the head dimension is {case.dim}, and the op has room for {HALF}"
-    if case.group > MAX_GROUP:
-        return f"there are {case.group} query heads to a KV head, and the op takes {MAX_GROUP}"
+    if case.key.shape.dim > HALF:
+        return f"the head dimension is {case.key.shape.dim}, and the op has room for {HALF}"
+    if case.key.shape.group > MAX_GROUP:
+        return f"there are {case.key.shape.group} query heads to a KV head, and the op takes {MAX_GROUP}"
     if case.width > CannConfig.max_packed_slots:
         return f"a row may refer to {case.width} slots, and at most {CannConfig.max_packed_slots} are packed"
     return None
 
 
-def configure(case: Case) -> CannConfig:
-    return CannConfig()
-
-
-def run(problem: Problem) -> tuple[Tensor, Tensor]:
+def run(problem: Problem, config: CannConfig) -> tuple[Tensor, Tensor]:
     out, lse = new_result(problem.q)
-    for rows in problem.row_chunks(CannConfig.chunk_slots):
+    for rows in problem.row_chunks(config.chunk_slots):
         slots = problem.slots(rows)
-        _attend(problem, problem.q[rows], slots, out[rows], lse[rows])
+        _attend(problem, config, problem.q[rows], slots, out[rows], lse[rows])
         problem.settle_edge_rows(out[rows], lse[rows], slots)
     return out, lse
 
 
-def _attend(problem: Problem, q: Tensor, slots: Tensor, out: Tensor, lse: Tensor) -> None:
+def _attend(problem: Problem, config: CannConfig, q: Tensor, slots: Tensor, out: Tensor, lse: Tensor) -> None:
     """Packs the slots that these rows refer to and calls the op, on half the rows at a time if they are too many."""
     valid = (slots >= 0) & (slots < problem.pool_slots)
     # Padding stands for a slot that is packed anyway, so that it never adds one.
     spare = torch.where(valid, slots, 0).amax()
     referenced, indices = torch.where(valid, slots, spare).unique(return_inverse=True)
-    if len(referenced) > CannConfig.max_packed_slots:
+    if len(referenced) > config.max_packed_slots:
         for halves in zip(q.chunk(2), slots.chunk(2), out.chunk(2), lse.chunk(2), strict=True):
-            _attend(problem, *halves)
+            _attend(problem, config, *halves)
         return
 
     rows, q_heads, dim = q.shape

@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 
 from triton_qsa import machine
-from triton_qsa.kernels.config import DIMS, MAX_INDEX, TileConfig, default_config
+from triton_qsa.kernels.config import DIMS, MAX_INDEX, SORT_SIZES, TileConfig
 from triton_qsa.kernels.warmup import warmup_problems
+from triton_qsa.key import Shape
 from triton_qsa.problem import Case, Problem
 
 SOCS = ("Ascend910B", "Ascend910_93")
 GPU_SHARED_KIB = 160
 
+_forced: ContextVar[TileConfig | None] = ContextVar("forced", default=None)
 _recording: ContextVar[list[Tensor] | None] = ContextVar("recording", default=None)
 
 
 def decline(case: Case) -> str | None:
-    if case.dim not in DIMS:
-        return f"the head dimension is {case.dim}, and the kernels take {DIMS}"
+    if case.key.shape.dim not in DIMS:
+        return f"the head dimension is {case.key.shape.dim}, and the kernels take {DIMS}"
     if max(case.pool_slots, case.width) >= MAX_INDEX:
         return f"the pool has {case.pool_slots} slots and the width is {case.width}; both must be under {MAX_INDEX}"
     if case.device.type == "npu" and not (name := machine.device_name(case.device)).startswith(SOCS):
@@ -37,22 +39,32 @@ def decline(case: Case) -> str | None:
     return machine.import_problem("triton")
 
 
-def configure(case: Case) -> TileConfig:
-    return default_config(case.group, case.device.type)
-
-
-def run(problem: Problem) -> tuple[Tensor, Tensor]:
-    config = default_config(problem.q.shape[1] // problem.k_cache.shape[2], problem.q.device.type)
-    out, lse, tiled = _launchers().attend(problem, config)
+def run(problem: Problem, config: TileConfig) -> tuple[Tensor, Tensor]:
+    out, lse, tiled = _launchers().attend(problem, _forced.get() or config)
     if (calls := _recording.get()) is not None:
         calls.append(tiled)
     return out, lse
 
 
-def warmup(case: Case, dtype: torch.dtype, index_dtypes: Sequence[torch.dtype]) -> None:
-    cores = _launchers().target.cores(case.device)
-    for problem in warmup_problems((case.q_heads, case.kv_heads), case.dim, dtype, index_dtypes, case.device, cores):
-        run(problem)
+def warmup(
+    shape: Shape,
+    device: torch.device,
+    config: TileConfig,
+    index_dtypes: Sequence[torch.dtype],
+    top_ks: Sequence[int] = SORT_SIZES,
+) -> None:
+    for problem in warmup_problems(shape, index_dtypes, device, _launchers().target.cores(device), top_ks):
+        run(problem, config)
+
+
+@contextmanager
+def forcing(config: TileConfig | None) -> Iterator[None]:
+    """Calls inside run with this configuration, whatever the tables say."""
+    token = _forced.set(config)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
 
 
 @contextmanager

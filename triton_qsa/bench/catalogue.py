@@ -38,6 +38,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def positive_float(text: str) -> float:
+    if not 0 < float(text) < 1e5:
+        raise ArgumentTypeError(f"must be over 0 and under 100,000, but is {text}")
+    return float(text)
+
+
 def new_file(text: str) -> Path:
     """Checked before the work is done, and not after."""
     if Path(text).is_dir() or not Path(text).parent.is_dir():

@@ -104,16 +104,18 @@ def _sglang_decode(inputs: Inputs) -> Call:
     return partial(kernels.sparse_gqa_decode_splitk_triton, batch.q, *_flat(batch), *arguments)
 
 
+PEERS: dict[str, dict[str, Callable[[Inputs], Call]]] = {  # By device type.
+    "npu": {
+        "sgl_kernel_npu attention": _sgl_kernel_npu_attention,
+        "sgl_kernel_npu qsa_prefill": _sgl_kernel_npu_prefill,
+    },
+    "cuda": {"SGLang prefill": _sglang_prefill, "SGLang decode": _sglang_decode},
+}
+
+
 def contenders(device_type: str) -> dict[str, Callable[[Inputs], Call]]:
     """Ours come first."""
     backend = "torch" if device_type == "cpu" else "triton"
-    peers: dict[str, dict[str, Callable[[Inputs], Call]]] = {
-        "npu": {
-            "packed CANN": partial(_token_op, "cann"),
-            "sgl_kernel_npu attention": _sgl_kernel_npu_attention,
-            "sgl_kernel_npu qsa_prefill": _sgl_kernel_npu_prefill,
-        },
-        "cuda": {"SGLang prefill": _sglang_prefill, "SGLang decode": _sglang_decode},
-    }
     ours = {f"{backend} block op": partial(_block_op, backend), f"{backend} token op": partial(_token_op, backend)}
-    return {**ours, **peers.get(device_type, {})}
+    cann = {"packed CANN": partial(_token_op, "cann")} if device_type == "npu" else {}
+    return {**ours, **cann, **PEERS.get(device_type, {})}

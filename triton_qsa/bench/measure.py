@@ -1,14 +1,15 @@
 """Checks and times one call, by the host's clock, so that planning, packing, launches and syncs all count."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from triton_qsa import reference
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.workloads import Inputs, make_batch
@@ -19,14 +20,43 @@ class WrongResultError(Exception):
     pass
 
 
+def poisoned_memory() -> AbstractContextManager[Any]:
+    """Inside, our ops' unwritten results and scratch hold NaN, or an index far outside anything."""
+    new_empty = Tensor.new_empty
+
+    def poisoned(like: Tensor, *args: Any, **options: Any) -> Tensor:
+        x = new_empty(like, *args, **options)
+        return x.fill_(torch.nan if x.is_floating_point() else 2**31 - 9) if type(x) is Tensor else x
+
+    return patch.object(Tensor, "new_empty", poisoned)
+
+
+def first_call(call: Callable[[], Any]) -> tuple[Sequence[Tensor], float | None]:
+    """The output, with the LSE if there is one, and the share of rows on the tile path.
+
+    An allocator hands out the memory of the last call's result, so without poison a call that wrote nothing could pass.
+    """
+    with poisoned_memory(), record_paths() as paths:
+        result = call()
+    return [result] if isinstance(result, Tensor) else result, float(paths[0].float().mean()) if paths else None
+
+
+def time_us(call: Callable[[], Any], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    call()
+    synchronize()
+    return (time.perf_counter() - start) * 1e6
+
+
 def measure(call: Callable[[], Any], inputs: Inputs, runs: int) -> dict[str, float | None]:
     device = inputs.batch.q.device
     module = torch.get_device_module(device)
-    with record_paths() as paths:
-        out = call()  # This one compiles.
-    if fault := reference.mismatch([out[inputs.sampled_rows]], inputs.expected):
+    result, tile_share = first_call(call)  # This one compiles.
+    if fault := inputs.mismatch(result):
         raise WrongResultError(fault)
-    del out
+    del result
 
     peak = None
     if device.type != "cpu":
@@ -35,18 +65,10 @@ def measure(call: Callable[[], Any], inputs: Inputs, runs: int) -> dict[str, flo
         call()
         peak = (module.max_memory_allocated() - before) / 2**20
 
-    microseconds = []
-    for _ in range(runs):
-        module.synchronize()
-        start = time.perf_counter()
-        call()
-        module.synchronize()
-        microseconds.append((time.perf_counter() - start) * 1e6)
-    p20, p50, p80 = np.percentile(microseconds, [20, 50, 80]).tolist()
+    p20, p50, p80 = np.percentile([time_us(call, device) for _ in range(runs)], [20, 50, 80]).tolist()
 
     q, _, _, token_slots = inputs.slots
     useful_flops = 4 * q.shape[1] * q.shape[2] * int((token_slots >= 0).sum())
-    tile_share = float(paths[0].float().mean()) if paths else None
     return {"p20_us": p20, "p50_us": p50, "p80_us": p80, "tflops": useful_flops / p50 / 1e6, "peak_mib": peak,
             "tile_share": tile_share}  # fmt: skip
 
@@ -56,7 +78,7 @@ def dispatch_overhead_us(device: torch.device, calls: int = 5000) -> float:
     batch = make_batch([Request(100, 4)], device=device)
     result = batch.q.clone(), batch.q.new_empty(batch.q.shape[:2], dtype=torch.float32)
     times = []
-    with patch("triton_qsa.backends.torch.run", lambda _: result):
+    with patch("triton_qsa.backends.torch.run", lambda *_: result):
         for _ in range(calls):
             start = time.perf_counter()
             block_sparse_attention(*batch, backend="torch", return_lse=True)

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,9 +10,11 @@ from torch import Tensor
 from triton_qsa import reference
 from triton_qsa.bench.catalogue import PAGE_SIZE, WORKLOADS, Request
 from triton_qsa.bench.selections import read_windows, select
+from triton_qsa.ops.attention import sparse_attention
 from triton_qsa.problem import Blocks
 
 SAMPLED_ROWS = 64
+MAX_HEAD_ERROR = 0.02  # Relative L2 of one head of one row, between two rounded results.
 
 
 class Batch(NamedTuple):
@@ -30,7 +32,7 @@ class Batch(NamedTuple):
         """The same attention, as the arguments of `sparse_attention`."""
         blocks = Blocks(self.block_indices, self.page_table, self.request_ids, self.positions, 4)
         slots = blocks.slots(slice(None), self.k_cache.shape[1], len(self.k_cache))
-        return self.q, self.k_cache, self.v_cache, slots.int()
+        return self.q, self.k_cache, self.v_cache, slots.to(self.block_indices.dtype)
 
 
 class Inputs:
@@ -48,6 +50,19 @@ class Inputs:
             listed = reference.expand_blocks(*selection, k_cache.shape[1])
         self.slots = q, k_cache, v_cache, token_slots
         self.expected = reference.attention(q[rows], k_cache, v_cache, listed)
+        self._whole: Tensor | None = None
+        if len(rows) < len(q):
+            whole = cast(Tensor, sparse_attention(*self.slots, backend="torch"))
+            self._whole = None if self.mismatch([whole]) else whole
+
+    def mismatch(self, result: Sequence[Tensor]) -> str | None:
+        """The sample is held to the reference, and every row to the torch backend, if that has passed the sample."""
+        fault = reference.mismatch([x[self.sampled_rows] for x in result], self.expected)
+        if fault or self._whole is None:
+            return fault
+        errors, sizes = (x.float().norm(dim=2) for x in (result[0] - self._whole, self._whole))
+        wrong = (~(errors <= MAX_HEAD_ERROR * sizes)).any(1).nonzero()
+        return f"row {int(wrong[0])} differs from the torch backend's" if len(wrong) else None
 
 
 def make_blocks(

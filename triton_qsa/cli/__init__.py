@@ -1,11 +1,32 @@
 """The `triton-qsa` command. Each subcommand is a module here, imported only when it runs."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from triton_qsa import __version__
-from triton_qsa.bench.catalogue import add_inputs, new_file, positive
+from triton_qsa.bench.catalogue import add_inputs, heads, new_file, positive, positive_float
+
+INTERRUPTED = 130
+
+
+def add_shapes(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--heads", nargs="+", type=heads, metavar="Q,KV", help="default: the shipped shapes")
+    source.add_argument("--model", type=Path, metavar="PATH", help="a model's folder or config.json, for its shape")
+    parser.add_argument("--tp", type=positive, metavar="N", help="the model's tensor-parallel size (default: 1)")
+    parser.add_argument("--dim", type=positive, metavar="N", help="the head dimension (default: the model's, or 256)")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: the model's, or bfloat16")
+
+
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    limit = "for one candidate's run; compiling gets ten times as long (default: 60)"
+    parser.add_argument("--timeout", type=positive_float, default=60, metavar="SECONDS", help=limit)
+    parser.add_argument(
+        "--jobs", type=positive, metavar="N", help="compilations at a time (default: the CPUs, up to 8)"
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,6 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser("check", help="run every backend on this machine against the reference")
     check.add_argument("--full", action="store_true", help="add 7,810 rows over 65,536 slots (needs an NPU or a GPU)")
+    tune = commands.add_parser("tune", help="find the fastest correct backend and configuration, and write a table")
+    for command in (check, tune):
+        add_shapes(command)
+        add_workers(command)
+    tune.add_argument("--selections", type=Path, metavar="FILE.npz", help="tune on your own selections")
+    tune.add_argument("--repeat", type=positive, default=1, metavar="N", help="put N copies of a window in one call")
+    tune.add_argument("--minutes", type=positive_float, metavar="M", help="the time budget (default: 5 for each shape)")
+    tune.add_argument("--fresh", action="store_true", help="forget these shapes' times and failures, and measure anew")
     bench = commands.add_parser("bench", help="time the ops beside every peer that imports")
     add_inputs(bench)
     bench.add_argument("--runs", type=positive, default=20, metavar="N", help="timed calls of each (default: 20)")
@@ -25,3 +54,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(import_module(f"triton_qsa.cli.{options.command}").run(options))
     except (ImportError, OSError, ValueError) as error:
         raise SystemExit(f"triton-qsa: {error}") from None
+    except KeyboardInterrupt:
+        print("triton-qsa: interrupted.", "Run it again to resume." * (options.command == "tune"), file=sys.stderr)
+        return INTERRUPTED

@@ -1,20 +1,31 @@
 """`triton-qsa info`: the device, the versions, and which backends are available or why not."""
 
+import os
 from argparse import Namespace
 
 import torch
 
 from triton_qsa import dispatch, machine
+from triton_qsa.key import Shape, key_of
 from triton_qsa.problem import Case
+from triton_qsa.tuning import lookup
 
 
-def typical_case(device: torch.device) -> Case:
-    return Case(device, 24, 2, 256, 2051, 65_536, True, False)
+def typical_case(device: torch.device, shape: Shape) -> Case:
+    return dispatch.typical(device, key_of(shape, 8192, 2051, 65_536))
 
 
-def unavailable(device: torch.device) -> dict[str, str | None]:
+def unavailable(device: torch.device, shape: Shape) -> dict[str, str | None]:
     """For each backend, why this machine can't run it, or None."""
-    return {name: backend.decline(typical_case(device)) for name, backend in dispatch.BACKENDS.items()}
+    return {name: backend.decline(typical_case(device, shape)) for name, backend in dispatch.BACKENDS.items()}
+
+
+def device_or_interpreter() -> torch.device:
+    """The accelerator. With none, this process and its workers use Triton's interpreter."""
+    device = machine.default_device()
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    return device
 
 
 def print_stack(device: torch.device) -> None:
@@ -25,14 +36,20 @@ def print_stack(device: torch.device) -> None:
 def run(options: Namespace) -> int:
     device = machine.default_device()
     print_stack(device)
-    states = {name: f"not available: {why}" if why else "available" for name, why in unavailable(device).items()}
+    shape, stack = Shape(24, 2), machine.stack(device)
+    for name, path in (
+        ("Table:   ", lookup.user_path(stack, lookup.user_folder())),
+        ("Shipped: ", lookup.shipped_path(stack)),
+    ):
+        print(name, path if path.exists() else f"none (no {path})")
+    states = {name: f"not available: {why}" if why else "available" for name, why in unavailable(device, shape).items()}
     if device.type == "cpu" and not machine.import_problem("triton"):
         states["triton"] = "available in Triton's interpreter only (TRITON_INTERPRET=1)"
     print("Backends:")
     for name, state in states.items():
         print(f"  {name:7}{state}")
     try:
-        print('"auto" at (24,2) heads:', dispatch.decide(typical_case(device), "auto"))
+        print('"auto" for prefill at (24,2) heads:', dispatch.decide(typical_case(device, shape), "auto"))
     except RuntimeError as error:
         raise SystemExit(f"triton-qsa: {error}") from None
     return 0

@@ -1,23 +1,58 @@
 """The kernels' limits and tunable sizes. Importing this needs no Triton."""
 
-from dataclasses import dataclass
 from functools import cache
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
 
 DIMS = (64, 128, 256)
 MAX_INDEX = 2**30
 MAX_TILE_ROWS = 128  # (query, head) rows whose fp32 accumulator, at dimension 256, fills Ascend's L0C.
 MAX_QUERIES = 31  # The bits of a mask, less one that the plan needs.
+MAX_CHUNK_MIB = 56  # With the pipeline's, the splits' and the compiler's own, scratch then stays under 128 MiB.
 SORT_SIZES = (512, 1024, 2048)  # Blocks in a row. Wider rows take the row path.
 STEP_TOKENS = 64  # Gathered or multiplied at a time. The cube reads pages in place if they hold at least as many.
 
+# By device type. Ascend's other options act on the compiler's own pipelining, and leave the tile kernel as it is.
+COMPILER_OPTIONS = {"npu": ("multibuffer", "unit_flag", "sync_solver"), "cuda": ("num_warps", "num_stages")}
 
-@dataclass(frozen=True)
-class TileConfig:
-    queries: int  # The most rows in a tile. With none, every row takes the row path.
-    staged: bool  # Whether tiles go through Ascend's pipeline, or through the fused kernel that suits a GPU.
-    segment: int  # Tokens of a union that go through the pipeline at a time, and the least that a split gets.
-    max_share: float  # The largest union worth a tile, as a share of its rows' lists laid end to end.
-    max_context: float  # The longest context to read whole, as a multiple of a row's selection.
+
+class TileConfig(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, repr_omit_defaults=True):
+    """The annotations are enforced when a table is read."""
+
+    # The most rows in a tile. With none, every row takes the row path.
+    queries: Annotated[int, Meta(ge=0, le=MAX_QUERIES)]
+    # Whether tiles go through Ascend's pipeline, or through the fused kernel that suits a GPU.
+    staged: bool
+    # Tokens of a union that go through the pipeline at a time, and the least that a split gets.
+    segment: Literal[128, 256, 512, 1024]
+    # The largest union worth a tile, as a share of its rows' lists laid end to end.
+    max_share: Annotated[float, Meta(gt=0, le=1)]
+    # The longest context to read whole, as a multiple of a row's selection.
+    max_context: Annotated[float, Meta(ge=0, le=MAX_QUERIES)]
+    # The plan's scratch, which sets how many rows are planned and computed at a time.
+    chunk_mib: Annotated[int, Meta(ge=1, le=MAX_CHUNK_MIB)] = MAX_CHUNK_MIB
+
+    # The tile kernel's compiler options. None leaves one to the launcher and the compiler.
+    multibuffer: bool | None = None
+    unit_flag: bool | None = None
+    sync_solver: bool | None = None
+    num_warps: Literal[4, 8] | None = None
+    num_stages: Literal[1, 2, 3] | None = None
+
+    @property
+    def options(self) -> dict[str, int]:
+        names = (name for names in COMPILER_OPTIONS.values() for name in names)
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def misfit(self, group: int, device_type: str) -> str | None:
+        """Why the kernels can't be built like this for a group of query heads, or None."""
+        if self.queries * group > MAX_TILE_ROWS:
+            return f"{self.queries} queries of {group} heads are over the {MAX_TILE_ROWS} rows that fit on chip"
+        if device_type == "npu" and not self.staged:
+            return "only the staged kernel fits Ascend's memories"
+        foreign = set(self.options) - set(COMPILER_OPTIONS.get(device_type, self.options))
+        return f"this device's compiler doesn't take {min(foreign)}" if foreign else None
 
 
 @cache

@@ -13,7 +13,7 @@ from triton_qsa.kernels.prepare import SPAN, prepare_kernel
 from triton_qsa.kernels.row import row_kernel
 from triton_qsa.kernels.tile import tile_kernel
 from triton_qsa.kernels.tile_fused import fused_tile_kernel
-from triton_qsa.kernels.tiling import Tiling, tiling
+from triton_qsa.kernels.tiling import Plan, Tiling, tiling
 from triton_qsa.kernels.union import union_kernel
 from triton_qsa.problem import Blocks, Problem, new_result
 
@@ -89,7 +89,7 @@ def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, d
     kv_heads = problem.k_cache.shape[2]
     group, cores = q_heads // kv_heads, target.cores(q.device)
     sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, problem.selection.width // 4, cores)
-    plan = [q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.plan]
+    plan = Plan(*(q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.plan))
     scratch = [q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.pipeline]
     results = [out, lse, done]
     if sizes.splits > 1:  # Then there is one chunk.
@@ -102,31 +102,34 @@ def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, d
         chunk = slice(start, min(start + step, rows))
         _plan(problem, config, sizes, chunk, plan)
         count = chunk.stop - start
-        tensors = *(x[start:] for x in (*results, q)), problem.k_cache, problem.v_cache, *plan[:3]
+        tensors = (*(x[start:] for x in (*results, q)), problem.k_cache, problem.v_cache,
+                   plan.entries, plan.members, plan.lengths)
         scalars = problem.scale, count, *shape, sizes.segments, sizes.splits, *_addressing(problem)
         tile = {"ROWS": sizes.rows, "LANES": sizes.lanes, "SEGMENT": config.segment, "DIM": dim}
         if config.staged:
             tile_kernel[(sizes.programs,)](
-                *tensors, plan[3], *scratch, *scratch[-2:], *scalars, HEADS=sizes.heads, **tile,
-                **target.TILE_OPTIONS,
+                *tensors, plan.paged, *scratch, *scratch[-2:], *scalars, HEADS=sizes.heads, **tile,
+                **target.TILE_OPTIONS | config.options,
             )
         else:
             jobs = ceil(count / sizes.queries) * kv_heads * sizes.splits
-            fused_tile_kernel[(jobs,)](*tensors, *scalars, **tile, num_warps=sizes.rows // 16, num_stages=2)
+            options = {"num_warps": sizes.rows // 16, "num_stages": 2} | config.options
+            fused_tile_kernel[(jobs,)](*tensors, *scalars, **tile, **options)
 
     if sizes.splits > 1:
         combine_kernel[(min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),)](
-            out, lse, done, *results[:2], plan[2], problem.scale, rows, *shape, sizes.splits,
+            out, lse, done, *results[:2], plan.lengths, problem.scale, rows, *shape, sizes.splits,
             HEADS=sizes.heads, SEGMENT=config.segment, DIM=dim, **target.VECTOR_OPTIONS,
         )
 
 
-def _plan(problem: Problem, config: TileConfig, sizes: Tiling, chunk: slice, plan: list[Tensor]) -> None:
+def _plan(problem: Problem, config: TileConfig, sizes: Tiling, chunk: slice, plan: Plan) -> None:
     selection = problem.selection
     indices = selection.indices[chunk]
     rows, width = indices.shape
     programs = target.cores(indices.device) * target.VECTOR_PROGRAMS_PER_CORE
     options = {"BLOCKS": sizes.blocks, **target.VECTOR_OPTIONS}
+    per_row = plan.keys, plan.counts, plan.tails
     pages, page_size = problem.k_cache.shape[:2]
     paging: tuple[Tensor | int | None, ...] = None, None, None, 0, 0, 0, 0
     if isinstance(selection, Blocks):
@@ -134,15 +137,15 @@ def _plan(problem: Problem, config: TileConfig, sizes: Tiling, chunk: slice, pla
         paging = (selection.positions[chunk], selection.request_ids[chunk], table, table.stride(0), table.shape[1],
                   page_size.bit_length() - 1, pages)
         block_keys_kernel[(min(programs, rows),)](
-            *plan[4:], indices, rows, width, indices.stride(0), len(table), *paging, **options
+            *per_row, indices, rows, width, indices.stride(0), len(table), *paging, **options
         )
     else:
         slot_keys_kernel[(min(programs, rows),)](
-            *plan[4:], indices, rows, width, indices.stride(0), problem.pool_slots, **options
+            *per_row, indices, rows, width, indices.stride(0), problem.pool_slots, **options
         )
     max_context = config.max_context if page_size >= STEP_TOKENS else 0.0
     union_kernel[(min(programs, sizes.chunk_tiles),)](
-        *plan, rows, sizes.queries, plan[0].shape[1], sizes.max_share, max_context, *paging,
+        *plan, rows, sizes.queries, plan.entries.shape[1], sizes.max_share, max_context, *paging,
         LANES=sizes.lanes, **options,
     )
 

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil, prod
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from triton_qsa.kernels.config import SORT_SIZES, TileConfig
 
-# Scratch stays under 128 MiB: these two, the splits' results, and what Ascend's compiler adds for the row path.
 PIPELINE_BYTES = 60 * 2**20
-PLAN_BYTES = 56 * 2**20
-
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in three chunks.
 DRAFT_ROWS = 4  # Small tiles are a multiple of this, which keeps a request's draft rows together.
 
@@ -20,6 +19,23 @@ Buffer = tuple[tuple[int, ...], torch.dtype]
 
 def _power_of_two(size: int, least: int) -> int:
     return max(1 << (size - 1).bit_length(), least)
+
+
+def padded_rows(queries: int, group: int) -> int:
+    """The (query, head) rows that the tile kernels are compiled for."""
+    return _power_of_two(queries * group, 64)
+
+
+class Plan(NamedTuple):
+    """The plan's buffers. `union` describes the first four, and `keys` the rest."""
+
+    entries: Tensor
+    members: Tensor
+    lengths: Tensor
+    paged: Tensor
+    keys: Tensor
+    counts: Tensor
+    tails: Tensor
 
 
 @dataclass(frozen=True)
@@ -37,7 +53,7 @@ class Tiling:
     heads: int
     blocks: int
 
-    plan: tuple[Buffer, ...]  # entries, members, lengths, paged, keys, counts, tails
+    plan: tuple[Buffer, ...]  # In the order of `Plan`.
     pipeline: tuple[Buffer, ...]  # In the order of the tile kernel's arguments.
 
 
@@ -45,7 +61,7 @@ class Tiling:
 def tiling(
     config: TileConfig, rows: int, group: int, kv_heads: int, dim: int, dtype: torch.dtype, top_k: int, cores: int
 ) -> Tiling:
-    tile_rows, lanes = _power_of_two(config.queries * group, 64), _power_of_two(config.queries, 16)
+    tile_rows, lanes = padded_rows(config.queries, group), _power_of_two(config.queries, 16)
     segment = config.segment
     banks: list[Buffer] = [
         ((2, tile_rows, dim), dtype),  # packed_q
@@ -67,12 +83,13 @@ def tiling(
     queries = min(config.queries, rows, DRAFT_ROWS * ceil(rows * kv_heads / (turns * cores * DRAFT_ROWS)))
     spare_cores = cores // (ceil(rows / queries) * kv_heads)
     max_share = 1.0 if spare_cores > 1 else config.max_share  # The row path would leave them idle.
-    entries = min(queries * (top_k * max_share + 1), config.queries * MAX_ENTRIES_PER_ROW)
+    most = max(config.queries * MAX_ENTRIES_PER_ROW, DRAFT_ROWS * (top_k + 1))  # Small tiles hold unshared rows.
+    entries = min(queries * (top_k * max_share + 1), most)
     segments = ceil(entries / (segment // 4))
     capacity = segments * segment // 4
     blocks = next(size for size in SORT_SIZES if size >= top_k)
-    tiles = min(ceil(rows / queries), PLAN_BYTES // (4 * (2 * capacity + 2 + queries * (blocks + 2))))
-    splits = max(min(spare_cores, segments), 1)
+    tiles = min(ceil(rows / queries), config.chunk_mib * 2**20 // (4 * (2 * capacity + 2 + queries * (blocks + 2))))
+    splits = max(min(spare_cores, segments), 1) if tiles * queries >= rows else 1  # Only one chunk may be split.
     programs = min(cores, tiles * kv_heads * splits)
 
     plan: tuple[Buffer, ...] = (

@@ -8,6 +8,7 @@ from torch import Tensor
 from triton_qsa import dispatch, machine
 from triton_qsa.backends import triton
 from triton_qsa.ops import checks, library
+from triton_qsa.problem import Blocks
 
 
 def sparse_attention(
@@ -81,15 +82,29 @@ def block_sparse_attention(
 
 
 def explain(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, token_slots: Tensor, *, backend: str = "auto"
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    token_slots: Tensor,
+    *,
+    backend: str = "auto",
+    page_table: Tensor | None = None,
+    block_size: int = 4,
 ) -> dispatch.Decision:
     """Which backend `sparse_attention` would use for these arguments, with what configuration, and why.
 
-    Only shapes, strides and the device are read. The block op decides as this does for its expanded selection.
+    With `page_table`, it is the decision of `block_sparse_attention`, and `token_slots` is its `block_indices`.
+    Only shapes, strides and the device are read.
     """
-    checks.check_query_and_caches(q, k_cache, v_cache, checks.FLAT_OR_PAGED)
-    checks.check_slots(q, token_slots)
-    return dispatch.decide(dispatch.describe(q, k_cache, v_cache, token_slots.shape[1]), backend)
+    checks.check_query_and_caches(q, k_cache, v_cache, checks.FLAT_OR_PAGED if page_table is None else checks.PAGED)
+    if page_table is None:
+        checks.check_slots(q, token_slots)
+        width = token_slots.shape[1]
+    else:
+        per_row = q.new_empty(len(q), dtype=torch.int32)
+        checks.check_blocks(q, token_slots, page_table, per_row, per_row, block_size)
+        width = Blocks(token_slots, page_table, per_row, per_row, block_size).width
+    return dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table), backend)
 
 
 def warmup(
@@ -115,6 +130,7 @@ def warmup(
     device = machine.default_device() if device is None else device
     q, cache = (torch.empty(1, heads, dim, dtype=dtype, device=device) for heads in (q_heads, kv_heads))
     checks.check_query_and_caches(q, cache, cache, checks.FLAT_OR_PAGED)
-    case = dispatch.describe(q, cache, cache, 1)
-    if dispatch.decide(case, backend).backend == "triton" and not machine.interpreting():
-        triton.warmup(case, dtype, index_dtypes)
+    shape = dispatch.shape_of(q_heads, kv_heads, dim, dtype)
+    for config in dispatch.tile_configs(q.device, shape, backend):
+        if not machine.interpreting():
+            triton.warmup(shape, q.device, config, index_dtypes)

@@ -40,8 +40,8 @@ def _attend(
     return_lse: bool,
     validate: bool,
 ) -> tuple[Tensor, Tensor]:
-    width = selection.width
-    decision = dispatch.decide(dispatch.describe(q, k_cache, v_cache, width), backend)
+    width, page_table = selection.width, selection.page_table if isinstance(selection, Blocks) else None
+    decision = dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table), backend)
     if k_cache.ndim == 3:
         k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
     scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
@@ -50,7 +50,7 @@ def _attend(
         _validate(problem)
 
     if width and q.numel() and k_cache.numel():
-        out, lse = dispatch.BACKENDS[decision.backend].run(problem)
+        out, lse = dispatch.BACKENDS[decision.backend].run(problem, decision.config)
     else:  # Nothing can be read, so every row is an edge row.
         out, lse = new_result(q)
         for rows in problem.row_chunks(_SLOTS_AT_A_TIME):

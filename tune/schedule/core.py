@@ -27,6 +27,21 @@ def _pipes(text: str) -> list[str]:
     return re.findall(r"<PIPE_(\w+)>", text)
 
 
+@cache
+def _collapsed(shape: tuple[int, ...], groups: tuple[tuple[int, ...], ...]) -> tuple[list[int], list[int]]:
+    """Each group of axes' size, and the axis that gives its stride."""
+    inner = [next((axis for axis in group[::-1] if shape[axis] != 1), group[-1]) for group in groups]
+    return [prod(shape[axis] for axis in group) for group in groups], inner
+
+
+@cache
+def _copies(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """One copy moves rows of contiguous elements at a fixed stride; any further axis is a loop of copies."""
+    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size != 1]
+    runs = sum(outer[1] != size * stride for outer, (size, stride) in zip(axes, [*axes[1:], (1, 1)], strict=False))
+    return prod(size for size, _ in axes[:-2]) if runs > 1 else 1
+
+
 def _data(x: Any) -> Any:
     return x.array if isinstance(x, Memref) else x
 
@@ -96,8 +111,7 @@ class Core:
         return x.viewed(offset, shape, strides)
 
     def collapse_shape(self, x: Memref, groups: list[list[int]], text: str) -> Memref:
-        inner = [next((axis for axis in group[::-1] if x.shape[axis] != 1), group[-1]) for group in groups]
-        shape = [prod(x.shape[axis] for axis in group) for group in groups]
+        shape, inner = _collapsed(x.shape, tuple(map(tuple, groups)))
         return x.viewed(x.offset, shape, [x.strides[axis] for axis in inner])
 
     def expand_shape(self, x: Memref, groups: list[list[int]], shape: list[int], text: str) -> Memref:
@@ -138,11 +152,7 @@ class Core:
     # Copies and the cube.
 
     def _note_copy(self, pipe: str, x: Memref, rate: float) -> None:
-        """One copy moves rows of contiguous elements at a fixed stride; any further axis is a loop of copies."""
-        axes = [(size, stride) for size, stride in zip(x.shape, x.strides, strict=True) if size != 1]
-        runs = sum(outer[1] != size * stride for outer, (size, stride) in zip(axes, [*axes[1:], (1, 1)], strict=False))
-        copies = prod(size for size, _ in axes[:-2]) if runs > 1 else 1
-        self.note("copy", pipe, x.name, copies, prod(x.shape) * x.dtype.itemsize, rate)
+        self.note("copy", pipe, x.name, _copies(x.shape, x.strides), prod(x.shape) * x.dtype.itemsize, rate)
 
     def load(self, source: Memref, target: Memref, text: str) -> None:
         target.array[...] = source.array
@@ -155,7 +165,8 @@ class Core:
 
     def nd2nz(self, source: Memref, target: Memref, text: str) -> None:
         fractals = [(0, -size % 16) for size in source.shape]
-        self._matrices[target.name, target.base] = np.pad(source.array.astype(np.float32), fractals)
+        matrix = source.array.astype(np.float32)
+        self._matrices[target.name, target.base] = np.pad(matrix, fractals) if np.any(fractals) else matrix
         self._note_copy("MTE2", source, rates.L2_TO_CORE)
 
     def fixpipe(self, source: Memref, target: Memref, text: str) -> None:

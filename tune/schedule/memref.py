@@ -36,6 +36,7 @@ class Memref(NamedTuple):
         return Memref(self.name, self.memory, self.base, self.dtype, offset, tuple(shape), tuple(strides))
 
 
+@cache
 def dense(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

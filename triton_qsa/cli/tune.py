@@ -1,0 +1,93 @@
+"""`triton-qsa tune`: measures the candidates on this device, writes the table, and says what changed."""
+
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from triton_qsa import machine
+from triton_qsa.cli.info import device_or_interpreter, print_stack, unavailable
+from triton_qsa.key import Key
+from triton_qsa.tuning import lookup, summary, table
+from triton_qsa.tuning.rig import Rig
+from triton_qsa.tuning.shapes import chosen_shapes
+from triton_qsa.tuning.trials import Trial, tuning_trials, window_trials
+from triton_qsa.tuning.tuner import Tuner
+
+MINUTES_PER_SHAPE = 5
+
+
+def _last_tables(rig: Rig) -> list[table.Table]:
+    """This stack's, which must be readable as it is about to be rewritten, then the device's others, newest first."""
+    try:
+        own = lookup.read_user_table(rig.stack, rig.folder)
+    except table.TableError as error:
+        raise ValueError(f"{error}. Mend it or move it away; it hasn't been changed.") from None
+    tables = [own] if own else []
+    for path in sorted(lookup.other_stacks_paths(rig.stack, rig.folder), key=lambda path: -path.lstat().st_mtime):
+        with suppress(table.TableError):
+            tables.append(table.read(path))
+    return tables
+
+
+@contextmanager
+def _progress(trials: list[Trial], deadline: float) -> Iterator[Callable[[Trial], None]]:
+    """Yields what to call at each step. A terminal gets a bar, and a log a line for each trial."""
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = BarColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar, last = progress.add_task("", total=len(trials)), None
+
+        def step(trial: Trial) -> None:
+            nonlocal last
+            place, left = trials.index(trial), timedelta(seconds=max(round(deadline - time.monotonic()), 0))
+            text = f"{place + 1}/{len(trials)} {trial.shape}: {trial}; at most {left} left"
+            progress.update(bar, completed=place, description=text)
+            if trial != last and not console.is_terminal:
+                console.print(text)
+            last = trial
+
+        yield step
+
+
+def run(options: Namespace) -> int:
+    shapes, top_k = chosen_shapes(options)
+    deadline = time.monotonic() + 60 * (options.minutes or MINUTES_PER_SHAPE * len(shapes))
+    device = device_or_interpreter()
+    plans: list[dict[Key, Trial]] = []
+    for shape in shapes:
+        if reason := unavailable(device, shape)["triton"]:
+            raise ValueError(f"the Triton kernels can't serve {shape} here: {reason}")
+        if options.selections:
+            plans.append(window_trials(shape, options.selections, options.repeat))
+        else:
+            plans.append(tuning_trials(shape, top_k, tiny=machine.interpreting()))
+    print_stack(device)
+    if machine.stack(device).device == machine.INTERPRETER:
+        print("This is a rehearsal in Triton's interpreter. Its times mean nothing, and no device reads its table.")
+
+    with Rig(device, options.timeout, options.jobs) as rig:
+        last_tables = _last_tables(rig)
+        trials = [trial for plan in plans for trial in plan.values()]
+        if options.fresh:
+            rig.journal.forget(shapes)
+        if known := sum(len(rig.journal.results(trial.shape, str(trial))) for trial in trials):
+            print(f"Resuming with {known} results from {rig.journal.path}; --fresh measures them again.")
+        with _progress(trials, deadline) as step:
+            tuner = Tuner(rig, step)
+            for done, plan in enumerate(plans):
+                now = time.monotonic()
+                tuner.tune(plan, now + (deadline - now) / (len(plans) - done))
+
+    if tuner.entries:
+        summary.show(tuner.entries, tuner.before, last_tables, rig.stack)
+        print("The table is", lookup.user_path(rig.stack, rig.folder))
+    if tuner.unfinished:
+        print(
+            f"Time ran out with {len(tuner.unfinished)} of {len(trials)} searches unfinished. Run it again to resume."
+        )
+    return int(not tuner.entries or not all(entry.winner for entry in tuner.entries))

@@ -1,0 +1,63 @@
+"""The classes of calls that are tuned and dispatched alike. Importing this needs no torch."""
+
+from functools import lru_cache
+from math import inf, log2
+from typing import Literal, NamedTuple
+
+Op = Literal["block_sparse_attention", "sparse_attention"]
+BLOCK_OP: Op = "block_sparse_attention"
+TOKEN_OP: Op = "sparse_attention"
+
+# A size goes into the first bucket that holds it, or else the last.
+ROWS = tuple(2**n for n in range(14))
+WIDTHS = tuple(2**n for n in range(4, 15))
+TABLE_TOKENS = tuple(2**n for n in range(10, 19))
+
+# How many times more or fewer rows, and slots in a row, a tuned entry still speaks for.
+ROWS_REACH = 8
+WIDTH_REACH = 4
+
+
+class Shape(NamedTuple):
+    q_heads: int
+    kv_heads: int
+    dim: int = 256
+    dtype: str = "bfloat16"
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    def __str__(self) -> str:
+        return "({},{}) heads of {} in {}".format(*self)
+
+
+class Key(NamedTuple):
+    op: Op
+    shape: Shape
+    rows: int
+    width: int  # Slots in a row, without its tail.
+    table_tokens: int  # The page table's width times the page size. The token op has none, and so 0.
+
+    def distance(self, other: "Key") -> float:
+        """In doublings of the sizes. It is infinite where one says nothing of the other."""
+        rows, width, tokens = (abs(log2(max(a, 1) / max(b, 1))) for a, b in zip(self[2:], other[2:], strict=True))
+        related = self[:2] == other[:2] and rows <= log2(ROWS_REACH) and width <= log2(WIDTH_REACH)
+        return 2 * (rows + width) + tokens if related else inf  # A page table is often wider than any request.
+
+
+def _bucket(size: int, buckets: tuple[int, ...]) -> int:
+    return next((bucket for bucket in buckets if bucket >= size), buckets[-1])
+
+
+@lru_cache(maxsize=4096)
+def key_of(shape: Shape, rows: int, width: int, table_tokens: int | None) -> Key:
+    """Of the token op if there is no page table."""
+    sizes = _bucket(rows, ROWS), _bucket(width // 4 * 4, WIDTHS)
+    if table_tokens is None:
+        return Key(TOKEN_OP, shape, *sizes, 0)
+    return Key(BLOCK_OP, shape, *sizes, _bucket(table_tokens, TABLE_TOKENS))
+
+
+def all_keys(shape: Shape) -> list[Key]:
+    return [key_of(shape, rows, width, tokens) for rows in ROWS for width in WIDTHS for tokens in (None, *TABLE_TOKENS)]

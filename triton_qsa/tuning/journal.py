@@ -1,0 +1,97 @@
+"""Every result that `check` and `tune` have had with one device model, software stack and version of the kernels.
+
+It is what an interrupted `tune` resumes from, and what tells dispatch which configurations have passed or failed.
+Each line is one record, and a later one replaces an earlier one.
+"""
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import torch
+
+from triton_qsa import kernels, machine
+from triton_qsa.key import Shape
+from triton_qsa.tuning import lookup
+from triton_qsa.tuning.table import Candidate, Result, lock, replace_file
+
+PROOF = "proof"  # The trial that stands for all of `proving_trials`.
+
+
+class Record(msgspec.Struct):
+    shape: Shape
+    trial: str
+    result: Result
+
+
+def _line(record: Record) -> bytes:
+    return b"\n" + msgspec.json.encode(record)  # It starts anew even after a line that a crash cut short.
+
+
+def _fingerprint(device: torch.device) -> str:
+    sources = [source.read_bytes() for source in sorted(Path(kernels.__file__).parent.glob("*.py"))]
+    return hashlib.sha256(b"".join([json.dumps(machine.versions(device)).encode(), *sources])).hexdigest()[:12]
+
+
+class Journal:
+    def __init__(self, device: torch.device, folder: Path) -> None:
+        self.path = folder / "journals" / f"{lookup.stem(machine.stack(device))}-{_fingerprint(device)}.jsonl"
+        self._results: dict[tuple[Shape, Candidate], dict[str, Result]] = defaultdict(dict)
+        with suppress(OSError):  # Then nothing has passed.
+            self._remember(self._read())
+
+    def _read(self) -> list[Record]:
+        records = []
+        for line in self.path.read_bytes().splitlines():
+            with suppress(ValueError):
+                records.append(msgspec.json.decode(line, type=Record))
+        return records
+
+    def _remember(self, records: list[Record]) -> None:
+        for record in records:
+            self._results[record.shape, record.result.candidate][record.trial] = record.result
+
+    def touch(self) -> None:
+        """Raises now, and not after the work, if nothing can be recorded."""
+        with lock(self.path):
+            self.path.touch()
+
+    def add(self, shape: Shape, trial: str, result: Result) -> None:
+        record = Record(shape, trial, result)
+        with lock(self.path), self.path.open("ab") as file:
+            file.write(_line(record))
+            file.flush()
+            os.fsync(file.fileno())
+        self._remember([record])
+
+    def forget(self, shapes: Collection[Shape]) -> None:
+        """Drops these shapes' times and failures. Their passes stay, as a server may start at any time."""
+        with lock(self.path):
+            kept = [r for r in self._read() if r.shape not in shapes or (r.trial == PROOF and not r.result.fault)]
+            replace_file(self.path, b"".join(map(_line, kept)))
+        self._results.clear()
+        self._remember(kept)
+
+    def results(self, shape: Shape, trial: str) -> dict[Candidate, Result]:
+        return {
+            candidate: trials[trial]
+            for (own, candidate), trials in self._results.items()
+            if own == shape and trial in trials
+        }
+
+    def faults(self, shape: Shape) -> dict[Candidate, str]:
+        """What has failed any trial of the shape, and how."""
+        found = {candidate: self.fault(shape, candidate) for own, candidate in self._results if own == shape}
+        return {candidate: fault for candidate, fault in found.items() if fault}
+
+    def fault(self, shape: Shape, candidate: Candidate) -> str | None:
+        trials = self._results.get((shape, candidate), {})
+        return next((f"{trial}: {result.fault}" for trial, result in trials.items() if result.fault), None)
+
+    def passed(self, shape: Shape, candidate: Candidate) -> bool:
+        return PROOF in self._results.get((shape, candidate), {}) and not self.fault(shape, candidate)

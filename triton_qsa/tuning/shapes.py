@@ -1,0 +1,60 @@
+"""Which shapes `check` and `tune` cover: those named, or a model's own, from its config.json."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from triton_qsa.bench.catalogue import SHIPPED_SHAPES
+from triton_qsa.key import Shape
+
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class TextConfig(msgspec.Struct):
+    num_attention_heads: Positive
+    num_key_value_heads: Positive
+    head_dim: Positive = 256
+    indexer_budget: Positive = 2048
+    indexer_compress_ratio: Literal[4] = 4  # The tokens in a block.
+    dtype: str | None = None
+    torch_dtype: str | None = None
+
+
+def read_model(path: Path, tp: int) -> tuple[Shape, int]:
+    """One rank's shape, and `top_k`. KV heads are shared out as SGLang does, with copies where ranks outnumber them."""
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        whole = msgspec.convert(json.loads(path.read_bytes()), dict[str, object])
+        text = whole | msgspec.convert(whole.get("text_config") or {}, dict[str, object])
+        config = msgspec.convert(text, TextConfig)
+    except ValueError as error:
+        raise ValueError(f"{path} is not the config.json of a QSA model: {error}") from None
+    q_heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if q_heads % tp or q_heads % kv_heads or (kv_heads % tp and tp % kv_heads):
+        raise ValueError(f"{path}: {q_heads} query heads and {kv_heads} KV heads can't be split over --tp {tp}")
+    dtype = "float16" if (config.dtype or config.torch_dtype) == "float16" else "bfloat16"
+    return Shape(q_heads // tp, max(kv_heads // tp, 1), config.head_dim, dtype), -(-config.indexer_budget // 4)
+
+
+def chosen_shapes(options: Namespace) -> tuple[list[Shape], int]:
+    """The shapes and `top_k`, for what `cli.add_shapes` parsed."""
+    if options.model:
+        shape, top_k = read_model(options.model, options.tp or 1)
+        shapes = [shape]
+    elif options.tp:
+        raise ValueError("--tp needs --model")
+    else:
+        shapes, top_k = [Shape(*heads) for heads in dict.fromkeys(options.heads or SHIPPED_SHAPES)], 512
+    given = {name: value for name in ("dim", "dtype") if (value := getattr(options, name))}
+    return [shape._replace(**given) for shape in shapes], top_k
+
+
+def options_for(shape: Shape) -> str:
+    """The options with which `check` covers a shape."""
+    if shape[:2] in SHIPPED_SHAPES and shape == Shape(*shape[:2]):
+        return ""
+    return " --heads {},{} --dim {} --dtype {}".format(*shape)

@@ -1,0 +1,99 @@
+"""What a worker process does with the device: it builds inputs, compiles, and checks and times one candidate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from importlib import import_module
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+
+from triton_qsa import dispatch, machine, reference
+from triton_qsa.backends import triton
+from triton_qsa.bench import measure
+from triton_qsa.bench.contenders import PEERS
+from triton_qsa.bench.workloads import Batch, Inputs, fill_batch
+from triton_qsa.kernels.config import TileConfig
+from triton_qsa.key import Shape
+from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
+from triton_qsa.tuning.table import Candidate
+from triton_qsa.tuning.trials import Trial
+
+USUAL_INDEX_DTYPES = torch.int32, torch.int32, torch.int32, torch.int64
+TIMED_RUNS = 15
+ENOUGH_US = 300_000  # After three runs.
+
+
+class Outcome(NamedTuple):
+    fault: str | None = None
+    us: float | None = None
+    tile_share: float | None = None
+    error: float | None = None  # Relative L2.
+
+
+def cores() -> int:
+    return int(import_module("triton_qsa.kernels.target").cores(machine.default_device()))
+
+
+def build(shape: Shape, config: TileConfig, top_ks: Sequence[int], int64: bool) -> None:
+    """Fills Triton's cache on disk, and launches nothing."""
+    with import_module("triton_qsa.kernels.target").compiling_only():
+        for index_dtypes in [USUAL_INDEX_DTYPES] + [(torch.int64,) * 4] * int64:
+            triton.warmup(shape, machine.default_device(), config, index_dtypes, top_ks)
+
+
+@lru_cache(maxsize=1)
+def _shared_inputs(trial: Trial) -> Inputs:
+    q_heads, kv_heads, dim, dtype = trial.shape
+    device = machine.default_device()
+    batch = fill_batch(trial.blocks(), (q_heads, kv_heads), dim, dtype=getattr(torch, dtype), device=device)
+    if trial.int64:
+        batch = Batch(*batch[:3], *(indices.long() for indices in batch[3:]))
+    return Inputs(batch, scattered=trial.selection == "scattered")
+
+
+def _inputs(trial: Trial) -> Inputs:
+    """Both ops take the same."""
+    return _shared_inputs(replace(trial, selection="blocks") if trial.selection == "slots" else trial)
+
+
+def load(trial: Trial) -> None:
+    """A step of its own, so that no candidate is blamed for its time or its failure."""
+    _inputs(trial)
+
+
+def _call(trial: Trial, name: str, inputs: Inputs, return_lse: bool) -> Callable[[], Any] | None:
+    if name not in dispatch.BACKENDS:
+        try:
+            return PEERS[machine.stack(inputs.batch.q.device).device_type][name](inputs)
+        except (ImportError, ValueError):
+            return None
+    op, arguments = (
+        (block_sparse_attention, inputs.batch) if trial.selection == "blocks" else (sparse_attention, inputs.slots)
+    )
+    return partial(op, *arguments, backend=name, return_lse=return_lse)
+
+
+def run(trial: Trial, candidate: Candidate, hopeless_us: float | None) -> Outcome | None:
+    """Checks a candidate. Given `hopeless_us`, it is then timed, and only twice if it takes longer than that.
+
+    Returns None for a peer that isn't installed or doesn't take these inputs.
+    """
+    inputs = _inputs(trial)
+    name, config = (candidate, None) if isinstance(candidate, str) else ("triton", candidate)
+    if not (call := _call(trial, name, inputs, return_lse=hopeless_us is None)):
+        return None
+    with triton.forcing(config):
+        result, tile_share = measure.first_call(call)
+        error = reference.relative_l2(result[0][inputs.sampled_rows], inputs.expected[0])
+        outcome = Outcome(inputs.mismatch(result), None, tile_share, error)
+        if outcome.fault or hopeless_us is None:
+            return outcome
+
+        times = [measure.time_us(call, inputs.batch.q.device) for _ in range(2)]
+        while min(times) < hopeless_us and len(times) < TIMED_RUNS and (len(times) < 3 or sum(times) < ENOUGH_US):
+            times.append(measure.time_us(call, inputs.batch.q.device))
+        if config and not torch.equal(call(), result[0]):  # A race needn't show the first time.
+            return outcome._replace(fault="the same call gave other bits")
+    return outcome._replace(us=median(times) if len(times) > 2 else min(times))

@@ -1,0 +1,106 @@
+"""Regenerates the shipped Ascend tables of the installed compiler line, from the lowering and the cost model."""
+
+import argparse
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+
+from triton_qsa.bench.catalogue import SHIPPED_SHAPES, heads, positive
+from triton_qsa.kernels.config import TileConfig, default_config
+from triton_qsa.key import BLOCK_OP, Key, Shape
+from triton_qsa.tuning import lookup, table
+from triton_qsa.tuning.search import Search, changes
+from triton_qsa.tuning.table import Candidate, Entry, Result, Table
+from triton_qsa.tuning.trials import tuning_trials
+from tune.estimate import Call, LoweringError, estimate
+from tune.schedule.rates import SOCS
+from tune.standin_device import standin_device, standin_stack
+
+SEARCHED_SOC = "Ascend910_9362"
+FINALISTS = 2  # Of the block op on that SoC. Only they are modelled for the token op and the other SoCs.
+FEW_ROWS = 32
+NOTE = "Made by `python -m tune.tables`. Every time is modelled; nothing here has run on an NPU."
+
+
+def _worth_modelling(config: TileConfig, search: Search) -> bool:
+    """The model has nothing to say of compiler options. It never favours the row path, nor small tiles in prefill."""
+    changed = set(changes(config, search.base))
+    if search.key.rows <= FEW_ROWS:
+        return config.queries > 0 and changed <= {"queries", "segment"}
+    return config.queries >= search.base.queries // 2 and changed <= {"queries", "segment", "max_context"}
+
+
+def _finalists(call: Call, search: Search) -> list[TileConfig]:
+    times: dict[Candidate, float] = {}
+    failed: list[Candidate] = []
+    while config := next((c for c in search.untried(times, failed) if _worth_modelling(c, search)), None):
+        try:
+            times[config] = estimate(call, config, SOCS[SEARCHED_SOC], cautious=False).modelled_us
+        except LoweringError:
+            failed.append(config)
+    distinct: dict[float, TileConfig] = {}  # A change that makes no difference here is no runner-up.
+    for candidate in search.ranked(times):
+        assert isinstance(candidate, TileConfig)
+        distinct.setdefault(times[candidate], candidate)
+    return list(distinct.values())[:FINALISTS]
+
+
+def _search(key: Key) -> Search:
+    return Search(key, default_config(key.shape.group, "npu"), "npu", SOCS[SEARCHED_SOC].cube_cores)
+
+
+def _entries(shapes: Sequence[tuple[int, int]], workloads: Sequence[str] | None) -> list[tuple[str, Entry]]:
+    """Each with its SoC."""
+    entries = []
+    with standin_device(SEARCHED_SOC) as launches:
+        for pair in shapes:
+            finalists: dict[str, list[TileConfig]] = {}
+            trials = sorted(tuning_trials(Shape(*pair), 512, tiny=False).items())  # The block op's come first.
+            for key, trial in (item for item in trials if not workloads or item[1].name in workloads):
+                call, search = Call(launches, key.op, trial.blocks(), pair), _search(key)
+                if key.op == BLOCK_OP:
+                    finalists[trial.name] = _finalists(call, search)
+                for soc in dict.fromkeys(SOCS.values()):
+                    times: dict[Candidate, float] = {
+                        config: estimate(call, config, soc, cautious=False).modelled_us
+                        for config in finalists[trial.name]
+                    }
+                    winner, *rest = (Result.of(config, times[config]) for config in search.ranked(times))
+                    entry = Entry.of(key, basis="modelled", note=trial.name, winner=winner, runners_up=tuple(rest))
+                    entries += [(name, entry) for name in SOCS if SOCS[name] == soc]
+                print(f"{key.shape}: {trial}: {changes(finalists[trial.name][0], search.base)}", flush=True)
+    return entries
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tune.tables", description=__doc__)
+    parser.add_argument("--heads", nargs="+", type=heads, default=SHIPPED_SHAPES, metavar="Q,KV")
+    parser.add_argument("--workload", nargs="+", metavar="NAME", help="only these of the tuner's workloads")
+    parser.add_argument("--jobs", type=positive, default=os.cpu_count() or 1, metavar="N", help="processes")
+    parser.add_argument("--folder", type=Path, default=lookup.SHIPPED, help="entries that aren't redone are kept")
+    args = parser.parse_args()
+
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
+    shares = [args.heads[job :: args.jobs] for job in range(min(args.jobs, len(args.heads)))]
+    by_soc = defaultdict(list)
+    with ProcessPoolExecutor(len(shares), get_context("spawn"), max_tasks_per_child=1) as pool:
+        for entries in pool.map(partial(_entries, workloads=args.workload), shares):
+            for soc, entry in entries:
+                by_soc[soc].append(entry)
+    for soc, entries_of_soc in by_soc.items():
+        stack = standin_stack(soc)
+        path = args.folder / lookup.shipped_path(stack).name
+        kept = table.read(path).entries if path.exists() else ()
+        old = Table(format=table.FORMAT, **stack._asdict(), note=NOTE, entries=kept)
+        table.write(path, table.merged(old, entries_of_soc))
+        print("Wrote", path)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
