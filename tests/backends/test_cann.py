@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import Runner, batch, indices, tensors
-from triton_qsa import machine, sparse_attention
+from triton_qsa import dispatch, machine, sparse_attention
 from triton_qsa.backends.cann import CannConfig
 
 cann = Runner("cann")
@@ -22,7 +22,7 @@ def test_packs_only_the_referenced_slots(cann_calls):
 
 
 def test_chunks_the_rows(cann_calls, monkeypatch):
-    monkeypatch.setattr(CannConfig, "chunk_slots", 4 * 35)
+    monkeypatch.setitem(dispatch._FIXED_CONFIGS, "cann", CannConfig(chunk_slots=4 * 35))
     cann.both(batch((100, 10)), path=None)
     assert [call["query"].shape[1] for call in cann_calls] == [4, 4, 2] * 2
 

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
 from tests.support import batch
+from triton_qsa import block_sparse_attention
 from triton_qsa.bench.catalogue import SHIPPED_SHAPES
 from triton_qsa.kernels import launch, target
 from triton_qsa.kernels.config import default_config
@@ -115,3 +116,10 @@ def test_each_tunable_size_gives_the_right_result(
     configure(segment=segment, queries=queries, max_context=max_context)
     cores(core_count)
     triton_run.blocks(batch((1300, 10), (20, 2), heads=(12, 1), top_k=100), path="tile")
+
+
+def test_compiling_only_runs_nothing():
+    b = batch((100, 3))
+    with target.compiling_only():
+        assert block_sparse_attention(*b, backend="triton").isnan().all()  # As the tests fill new memory.
+    assert not block_sparse_attention(*b, backend="triton").isnan().any()

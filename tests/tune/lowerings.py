@@ -15,7 +15,7 @@ from triton_qsa.problem import Blocks, Problem, TokenSlots
 from tune import inspect_ir
 from tune.schedule.execute import execute
 from tune.schedule.timing import replay
-from tune.standin_device import standin_device
+from tune.standin_device import standin_device, standin_stack
 
 with standin_device("Ascend910_9362") as launches:
     import triton
@@ -73,7 +73,10 @@ with standin_device("Ascend910_9362") as launches:
             triton_qsa.block_sparse_attention(b.q, k, v, *b[3:], 1 / rows, backend="triton")
             triton_qsa.sparse_attention(b.q, k, v, b.as_slots()[3], backend="triton")
 
-    with patch("triton_qsa.backends.triton.decline", return_value=None):  # The stand-in's tensors are on the CPU.
+    with (  # The stand-in's tensors are on the CPU.
+        patch("triton_qsa.backends.triton.decline", return_value=None),
+        patch("triton_qsa.machine.stack", return_value=standin_stack("Ascend910_9362")),
+    ):
         dtypes = torch.int32, torch.int32, torch.int32, torch.int64
         warm = specialisations(lambda: triton_qsa.warmup(24, 2, index_dtypes=dtypes, device="cpu", backend="triton"))
         findings["compilations"] = {"in warm-up": len(warm), "after it": len(specialisations(serve) - warm)}

@@ -37,8 +37,9 @@ def test_finds_a_fault(lowered, kernel, fault):
 
 
 def test_nothing_compiles_after_warmup(lowered):
-    # Each op has a prepare and a row kernel, and keys and union at three widths. Both use tile (twice) and combine.
-    assert lowered["compilations"] == {"in warm-up": 2 * (2 + 2 * 3) + 3, "after it": 0}
+    # Each op has a prepare and a row kernel, and keys and union at three widths. Both use the tile kernel, with and
+    # without splits, in each of the shipped table's three configurations, and combine for its two segments.
+    assert lowered["compilations"] == {"in warm-up": 2 * (2 + 2 * 3) + 2 * 3 + 2, "after it": 0}
 
 
 @pytest.mark.parametrize("selection", ["Blocks", "TokenSlots"])

@@ -7,6 +7,7 @@ from importlib import metadata
 import numpy as np
 import pytest
 
+from triton_qsa.tuning import lookup, table
 from tune.schedule.core import Core
 from tune.schedule.timing import replay
 
@@ -54,3 +55,18 @@ def test_models_each_window_of_a_file(tmp_path):
     # Each of 20 cores has one tile, of 128 blocks and its tails: nine steps, of both products and the mask's.
     assert record["pipes"]["tile cube M"] == pytest.approx((10 * (512 + 32) + 9 * 512) / 1500)
     assert 5 * 10 < record["modelled_us"] < min(record["serial_us"], record["slow_copy_us"])
+
+
+@pytest.mark.skipif(not list(metadata.distributions(name="triton-ascend")), reason="needs triton-ascend")
+def test_regenerating_a_shipped_entry_gives_its_winner(tmp_path):
+    options = "--heads", "12,1", "--workload", "decode", "--folder", str(tmp_path)
+    subprocess.check_call([sys.executable, "-m", "tune.tables", *options])
+    made = sorted(tmp_path.glob("*.json"))
+    assert [path.name for path in made] == sorted(path.name for path in lookup.SHIPPED.glob("*-triton3.6.json"))
+    for path in made:
+        shipped, entries = table.read(lookup.SHIPPED / path.name), table.read(path).entries
+        assert (
+            [(e.basis, e.winner.config) for e in entries]
+            == [("modelled", shipped.nearest(e.key).winner.config) for e in entries]
+            != []
+        )
