@@ -14,7 +14,7 @@ ON_CPU = DEVICE.type == "cpu"
 
 
 CACHES = (
-    *(dispatch._decide, dispatch._log_once, dispatch._journal),
+    *(dispatch._decide, dispatch.log_once, dispatch._journal),
     *(lookup._tables, lookup.absence, machine.stack, tasks._shared_inputs),
 )
 

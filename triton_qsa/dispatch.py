@@ -16,6 +16,7 @@ from triton_qsa.backends import Backend, cann, triton
 from triton_qsa.backends import torch as torch_backend
 from triton_qsa.kernels.config import TileConfig
 from triton_qsa.key import Key, Shape, all_keys, key_of
+from triton_qsa.log import log_once
 from triton_qsa.problem import Case
 from triton_qsa.tuning import lookup
 from triton_qsa.tuning.journal import Journal
@@ -26,7 +27,6 @@ BACKENDS: dict[str, Backend] = {"triton": triton, "cann": cann, "torch": torch_b
 VARIABLE = "TRITON_QSA_BACKEND"
 _FIXED_CONFIGS = {"cann": cann.CannConfig(), "torch": torch_backend.TorchConfig()}
 
-logger = logging.getLogger("triton_qsa")
 _journal = cache(Journal)
 
 
@@ -36,7 +36,8 @@ class Decision:
     config: object  # The backend's configuration.
     source: str  # Where the choice came from.
     reasons: Mapping[str, str]  # Why each other backend lost.
-    warning: str | None = None  # Why a configuration that should have served didn't.
+    warning: str | None  # Why a configuration that should have served didn't.
+    faster_peers: tuple[str, ...]  # Other projects' kernels that the table measured as faster.
 
     def __str__(self) -> str:
         lost = "".join(f"\n  not {name}: {reason}" for name, reason in self.reasons.items())
@@ -48,73 +49,86 @@ def shape_of(q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype) -> Shape
     return Shape(q_heads, kv_heads, dim, str(dtype).removeprefix("torch."))
 
 
-def describe(q: Tensor, k_cache: Tensor, v_cache: Tensor, width: int, page_table: Tensor | None) -> Case:
+def describe(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, width: int, page_table: Tensor | None, batch_invariant: bool
+) -> Case:
     device, (rows, q_heads, dim), pool = q.device, q.shape, k_cache.shape
     table_tokens = None if page_table is None else page_table.shape[1] * pool[1]
     key = key_of(shape_of(q_heads, pool[-2], dim, q.dtype), rows, width, table_tokens)
     slots = pool[0] if len(pool) == 3 else pool[0] * pool[1]
     dense_dim = k_cache.stride()[-1] == v_cache.stride()[-1] == 1
-    return Case(device, key, width, slots, dense_dim, machine.capturing(device))
+    return Case(device, key, width, slots, dense_dim, machine.capturing(device), batch_invariant)
 
 
 def typical(device: torch.device, key: Key) -> Case:
-    return Case(device, key, key.width + 3, 65_536, True, False)
+    return Case(device, key, key.width + 3, 65_536, dense_dim=True, capturing=False, batch_invariant=False)
 
 
 def decide(case: Case, backend: str) -> Decision:
     """Raises if a backend is named, in the call or the environment, and can't serve the case."""
-    return _decide(case, *_wanted(backend), os.environ.get(lookup.VARIABLE))
+    return _decide(case, str(backend), os.environ.get(VARIABLE), os.environ.get(lookup.VARIABLE))
 
 
 def tile_configs(device: torch.device, shape: Shape, backend: str) -> list[TileConfig]:
-    """Every configuration with which Triton may come to serve a shape, in a graph or outside one."""
-    (wanted, setting), folder = _wanted(backend), lookup.user_folder()
-    in_graph = wanted == "auto" and machine.stack(device).device_type == "npu"  # Then CANN steps aside.
+    """Every configuration with which Triton may come to serve a shape, in a graph or outside one.
+
+    Any of them compiles the row path too, which is all that a batch-invariant call needs.
+    """
+    folder = lookup.user_folder()
+    in_graph = wanted(backend) == "auto" and machine.stack(device).device_type == "npu"  # Then CANN steps aside.
     cases = (typical(device, key)._replace(capturing=in_graph) for key in all_keys(shape))
-    configs = dict.fromkeys(_choose(case, wanted, setting, folder).config for case in cases)
+    configs = dict.fromkeys(_choose(case, backend, folder).config for case in cases)
     return [config for config in configs if isinstance(config, TileConfig)]
 
 
-def _wanted(backend: str) -> tuple[str, str]:
-    """The backend, and the setting that names it."""
-    if backend == "auto":
-        return os.environ.get(VARIABLE, "").strip().lower() or "auto", VARIABLE
-    return str(backend), "backend"
+def wanted(backend: str) -> str:
+    """What a call's `backend` means, given the environment."""
+    name = os.environ.get(VARIABLE, "").strip().lower() or "auto" if backend == "auto" else backend
+    if name not in ("auto", *BACKENDS):
+        raise ValueError(f"{_setting(backend)} must be one of {['auto', *BACKENDS]}, but is {name!r}")
+    return name
+
+
+def _setting(backend: str) -> str:
+    return VARIABLE if backend == "auto" else "backend"
 
 
 @lru_cache(maxsize=4096)
-def _decide(case: Case, wanted: str, setting: str, _folder_setting: str | None) -> Decision:
+def _decide(case: Case, backend: str, *_environment: str | None) -> Decision:
     folder = lookup.user_folder()
-    decision = _choose(case, wanted, setting, folder)
+    decision = _choose(case, backend, folder)
     for warning in filter(None, (lookup.absence(machine.stack(case.device), folder), decision.warning)):
-        _log_once(logging.WARNING, warning)
-    if setting == VARIABLE:
-        _log_once(logging.INFO, f"{case.key.shape} on {case.device}: {decision}")
+        log_once(logging.WARNING, warning)
+    if backend == "auto":
+        log_once(logging.INFO, f"{case.key.shape} on {case.device}: {decision}")
     return decision
 
 
-def _choose(case: Case, wanted: str, setting: str, folder: Path) -> Decision:
-    if wanted not in ("auto", *BACKENDS):
-        raise ValueError(f"{setting} must be one of {['auto', *BACKENDS]}, but is {wanted!r}")
-    if wanted == "auto":
+def _choose(case: Case, backend: str, folder: Path) -> Decision:
+    asked, stack = wanted(backend), machine.stack(case.device)
+    if asked == "auto":
         reasons = {name: why for name in BACKENDS if (why := _unsuitable(name, case) or BACKENDS[name].decline(case))}
-    elif why := BACKENDS[wanted].decline(case):
-        raise RuntimeError(f"{setting}={wanted!r} can't serve this call: {why}")
+    elif why := BACKENDS[asked].decline(case):
+        raise RuntimeError(f"{_setting(backend)}={asked!r} can't serve this call: {why}")
     else:
-        reasons = {name: f"{setting}={wanted!r} was asked for" for name in BACKENDS if name != wanted}
+        reasons = {name: f"{_setting(backend)}={asked!r} was asked for" for name in BACKENDS if name != asked}
 
+    if case.batch_invariant:
+        offered = lookup.batch_invariant_suggestions(case.key.shape, stack)
+    else:
+        offered = list(lookup.suggestions(case.key, stack, folder))
+    offered = [suggestion for suggestion in offered if suggestion.backend not in reasons]
     journal = _journal(case.device, folder)
-    offered = [s for s in lookup.suggestions(case.key, machine.stack(case.device), folder) if s.backend not in reasons]
-    doubts = [_doubt(journal, case, suggestion, needs_pass=wanted == "auto") for suggestion in offered]
+    doubts = [_doubt(journal, case, suggestion, needs_pass=asked == "auto") for suggestion in offered]
     place = doubts.index(None) if None in doubts else 0  # A named backend runs, whatever its record.
     winner = offered[place]
     for suggestion, doubt in zip(offered, doubts, strict=True):
         reasons.setdefault(suggestion.backend, doubt or _beaten(suggestion, winner))
     del reasons[winner.backend]
 
-    warning = doubts[0] and f"The first choice, {offered[0].backend}, isn't used: {doubts[0]}."
+    warning = f"The first choice, {offered[0].backend}, isn't used: {doubts[0]}." if place else None
     config = winner.candidate if winner.backend == "triton" else _FIXED_CONFIGS[winner.backend]
-    return Decision(winner.backend, config, winner.source, MappingProxyType(reasons), warning if place else None)
+    return Decision(winner.backend, config, winner.source, MappingProxyType(reasons), warning, winner.faster_peers)
 
 
 def _unsuitable(name: str, case: Case) -> str | None:
@@ -142,8 +156,3 @@ def _beaten(loser: Suggestion, winner: Suggestion) -> str:
     if loser.source == winner.source and loser.us and winner.us:
         return f"the table has {loser.us:g} us for it, and {winner.us:g} us for {winner.backend}"
     return f"{winner.backend} comes first"
-
-
-@cache
-def _log_once(level: int, message: str) -> None:
-    logger.log(level, "%s", message)

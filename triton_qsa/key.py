@@ -46,6 +46,16 @@ class Key(NamedTuple):
         return 2 * (rows + width) + tokens if related else inf  # A page table is often wider than any request.
 
 
+def rank_heads(q_heads: int, kv_heads: int, tp: int) -> list[tuple[int, int]]:
+    """A rank's (query, KV) heads under SGLang's tensor parallelism.
+
+    Where ranks outnumber the KV heads, prefill on an NPU trades rows for all the query heads of the rank's KV head.
+    """
+    if q_heads % tp or q_heads % kv_heads or (kv_heads % tp and tp % kv_heads):
+        raise ValueError(f"{q_heads} query heads and {kv_heads} KV heads can't be split over {tp} ranks")
+    return [(q_heads // tp, kv_heads // tp)] if tp <= kv_heads else [(q_heads // tp, 1), (q_heads // kv_heads, 1)]
+
+
 def _bucket(size: int, buckets: tuple[int, ...]) -> int:
     return next((bucket for bucket in buckets if bucket >= size), buckets[-1])
 

@@ -60,6 +60,7 @@ class Problem(NamedTuple):
     selection: TokenSlots | Blocks
     scale: float
     needs_lse: bool
+    batch_invariant: bool = False
 
     @property
     def pool_slots(self) -> int:
@@ -101,3 +102,4 @@ class Case(NamedTuple):
     pool_slots: int
     dense_dim: bool  # Whether both caches have a stride of 1 in their last dimension.
     capturing: bool
+    batch_invariant: bool

@@ -20,7 +20,7 @@ def poisoned_scratch():
 @pytest.mark.parametrize("return_lse", [False, True])
 def test_opcheck(backend, return_lse):
     b = batch((20, 3))
-    options = None, backend, return_lse, False
+    options = None, backend, return_lse, False, False
     triton_qsa.explain(*b.as_slots())  # The ops are registered on first use.
     ops = torch.ops.triton_qsa
     for op, arguments in (ops.block_sparse_attention, (*b, 4)), (ops.sparse_attention, b.as_slots()):

@@ -35,6 +35,8 @@ def decline(case: Case) -> str | None:
         return f"it needs an NPU, and the tensors are on {case.device}"
     if case.capturing:
         return "a graph is being captured, and packing the cache needs a sync with the host"
+    if case.batch_invariant:
+        return "the op doesn't promise that a row's bits are independent of the other rows"
     if case.key.shape.dim > HALF:
         return f"the head dimension is {case.key.shape.dim}, and the op has room for {HALF}"
     if case.key.shape.group > MAX_GROUP:

@@ -20,7 +20,10 @@ def decline(case: Case) -> str | None:
 def run(problem: Problem, config: TorchConfig) -> tuple[Tensor, Tensor]:
     kv_heads, dim = problem.k_cache.shape[2:]
     out, lse = new_result(problem.q)
-    for rows in problem.row_chunks(config.chunk_elements, per_slot=kv_heads * dim):
+    elements = (
+        1 if problem.batch_invariant else config.chunk_elements
+    )  # A product's order of sums varies with its size.
+    for rows in problem.row_chunks(elements, per_slot=kv_heads * dim):
         slots = problem.slots(rows)
         padding = (slots < 0)[:, None, :]
         k, v = (x.transpose(1, 2) for x in problem.gather(slots.clamp(0, problem.pool_slots - 1)))

@@ -111,6 +111,7 @@ PEERS: dict[str, dict[str, Callable[[Inputs], Call]]] = {  # By device type.
     },
     "cuda": {"SGLang prefill": _sglang_prefill, "SGLang decode": _sglang_decode},
 }
+SGLANGS_OWN = ("sgl_kernel_npu attention", "SGLang prefill")  # What SGLang runs where its plugin doesn't.
 
 
 def contenders(device_type: str) -> dict[str, Callable[[Inputs], Call]]:

@@ -55,11 +55,10 @@ def _backend_rows(rig: Rig, trial: Trial, device: torch.device) -> Iterator[Row]
 def _config_rows(rig: Rig, shape: Shape, full: bool) -> Iterator[Row]:
     """For each class of calls, the tables' configurations are tried in turn until one passes."""
     default = default_config(shape.group, rig.stack.device_type)
+    offers = [lookup.suggestions(key, rig.stack, rig.folder) for key in all_keys(shape)]
     orders = dict.fromkeys(
-        tuple(
-            s.candidate for s in lookup.suggestions(key, rig.stack, rig.folder) if isinstance(s.candidate, TileConfig)
-        )
-        for key in all_keys(shape)
+        tuple(s.candidate for s in offer if isinstance(s.candidate, TileConfig))
+        for offer in (*offers, lookup.batch_invariant_suggestions(shape, rig.stack))
     )
     faults: dict[TileConfig, str | None] = {}
     while True:

@@ -8,6 +8,8 @@ from triton_qsa.kernels.config import MAX_QUERIES
 from triton_qsa.key import Shape
 from triton_qsa.problem import Blocks, Problem, TokenSlots
 
+USUAL_INDEX_DTYPES = torch.int32, torch.int32, torch.int32, torch.int64  # SGLang's: only its positions are wide.
+
 
 def warmup_problems(
     shape: Shape, index_dtypes: Sequence[torch.dtype], device: torch.device, cores: int, top_ks: Sequence[int]

@@ -21,6 +21,7 @@ def sparse_attention(
     backend: str = "auto",
     return_lse: bool = False,
     validate: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each row of `q` over its own slots of the caches.
 
@@ -32,6 +33,7 @@ def sparse_attention(
         backend: "auto", or "triton", "cann" or "torch" to run that one or raise.
         return_lse: Also return the log of the softmax's sum, fp32 [rows, q_heads].
         validate: Raise for a slot past the cache, at the cost of a sync. Otherwise its row is NaN.
+        batch_invariant: Make a row's bits independent of the other rows, which rules out sharing their reads.
 
     Returns:
         [rows, q_heads, dim] in `q`'s dtype. A row with no slot is zero, and its LSE is -inf.
@@ -39,7 +41,8 @@ def sparse_attention(
     checks.check_query_and_caches(q, k_cache, v_cache, checks.FLAT_OR_PAGED)
     checks.check_slots(q, token_slots)
     checks.check_scale(softmax_scale)
-    out, lse = library.sparse_attention(q, k_cache, v_cache, token_slots, softmax_scale, backend, return_lse, validate)
+    options = softmax_scale, backend, return_lse, validate, batch_invariant
+    out, lse = library.sparse_attention(q, k_cache, v_cache, token_slots, *options)
     return (out, lse) if return_lse else out
 
 
@@ -57,6 +60,7 @@ def block_sparse_attention(
     backend: str = "auto",
     return_lse: bool = False,
     validate: bool = False,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of each row of `q` over its selected blocks and its causal tail.
 
@@ -75,9 +79,8 @@ def block_sparse_attention(
     checks.check_blocks(q, block_indices, page_table, request_ids, positions, block_size)
     checks.check_scale(softmax_scale)
     selection = block_indices, page_table, request_ids, positions, block_size
-    out, lse = library.block_sparse_attention(
-        q, k_cache, v_cache, *selection, softmax_scale, backend, return_lse, validate
-    )
+    options = softmax_scale, backend, return_lse, validate, batch_invariant
+    out, lse = library.block_sparse_attention(q, k_cache, v_cache, *selection, *options)
     return (out, lse) if return_lse else out
 
 
@@ -90,6 +93,7 @@ def explain(
     backend: str = "auto",
     page_table: Tensor | None = None,
     block_size: int = 4,
+    batch_invariant: bool = False,
 ) -> dispatch.Decision:
     """Which backend `sparse_attention` would use for these arguments, with what configuration, and why.
 
@@ -104,7 +108,7 @@ def explain(
         per_row = q.new_empty(len(q), dtype=torch.int32)
         checks.check_blocks(q, token_slots, page_table, per_row, per_row, block_size)
         width = Blocks(token_slots, page_table, per_row, per_row, block_size).width
-    return dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table), backend)
+    return dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table, batch_invariant), backend)
 
 
 def warmup(

@@ -78,3 +78,20 @@ def check_scale(softmax_scale: float | None) -> None:
         raise TypeError(f"softmax_scale must be a float or None, but is a {type(softmax_scale).__name__}")
     if softmax_scale is not None and not -math.inf < softmax_scale < math.inf:
         raise ValueError(f"softmax_scale must be finite, but is {softmax_scale}")
+
+
+def check_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
+    if len(outputs) != len(lses) or len(outputs) == 0:
+        raise ValueError(
+            f"outputs and lses must be equally long and not empty, but have {len(outputs)} and {len(lses)}"
+        )
+    layout = {3: "[rows, q_heads, dim]"}
+    shape = _check_tensor("outputs[0]", outputs[0], layout, (*FLOATS, torch.float32), None)
+    for i, (output, lse) in enumerate(zip(outputs, lses, strict=True)):
+        for name, x, layouts, dtype, needed in (
+            (f"outputs[{i}]", output, layout, outputs[0].dtype, shape),
+            (f"lses[{i}]", lse, {2: "[rows, q_heads]"}, torch.float32, shape[:2]),
+        ):
+            if _check_tensor(name, x, layouts, (dtype,), None) != needed or x.device != outputs[0].device:
+                found = f"{list(x.shape)} on {x.device}"
+                raise ValueError(f"{name} must be {list(needed)} on {outputs[0].device}, but is {found}")

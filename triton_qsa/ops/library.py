@@ -39,13 +39,14 @@ def _attend(
     backend: str,
     return_lse: bool,
     validate: bool,
+    batch_invariant: bool,
 ) -> tuple[Tensor, Tensor]:
     width, page_table = selection.width, selection.page_table if isinstance(selection, Blocks) else None
-    decision = dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table), backend)
+    decision = dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table, batch_invariant), backend)
     if k_cache.ndim == 3:
         k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
     scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
-    problem = Problem(q, k_cache, v_cache, selection, scale, return_lse)
+    problem = Problem(q, k_cache, v_cache, selection, scale, return_lse, batch_invariant)
     if validate:
         _validate(problem)
 
@@ -99,7 +100,7 @@ def _define(
 ) -> Callable[..., tuple[Tensor, Tensor]]:
     _library.define(
         f"{name}(Tensor q, Tensor k_cache, Tensor v_cache, {selection}, "
-        "float? softmax_scale, str backend, bool return_lse, bool validate) -> (Tensor, Tensor)",
+        "float? softmax_scale, str backend, bool return_lse, bool validate, bool batch_invariant) -> (Tensor, Tensor)",
         tags=[torch.Tag.pt2_compliant_tag],
     )
     _library.impl(name, kernel, "CompositeExplicitAutograd")

@@ -16,9 +16,10 @@ import msgspec
 import torch
 
 from triton_qsa import kernels, machine
+from triton_qsa.files import lock, replace_file
 from triton_qsa.key import Shape
 from triton_qsa.tuning import lookup
-from triton_qsa.tuning.table import Candidate, Result, lock, replace_file
+from triton_qsa.tuning.table import Candidate, Result
 
 PROOF = "proof"  # The trial that stands for all of `proving_trials`.
 

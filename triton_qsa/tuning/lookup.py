@@ -1,6 +1,5 @@
 """Where the tables are, and what they suggest for a call: the user's table, then the shipped one, then the default."""
 
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -8,12 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from platformdirs import user_cache_path
 
+from triton_qsa.files import lock
 from triton_qsa.kernels.config import TileConfig, default_config
-from triton_qsa.key import Key
+from triton_qsa.key import Key, Shape
+from triton_qsa.log import logger
 from triton_qsa.machine import Stack
-from triton_qsa.tuning.table import FORMAT, Candidate, Entry, Table, TableError, lock, merged, read, write
+from triton_qsa.tuning.table import FORMAT, Candidate, Entry, Table, TableError, merged, read, write
 
 VARIABLE = "TRITON_QSA_TABLES"
 DEFAULT = "built-in default"
@@ -30,13 +32,12 @@ SIBLINGS = {
     "Ascend910B4-1": "Ascend910B4",
 }
 
-logger = logging.getLogger("triton_qsa")
-
 
 class Suggestion(NamedTuple):
     candidate: Candidate
     source: str
     us: float | None = None
+    faster_peers: tuple[str, ...] = ()
 
     @property
     def backend(self) -> str:
@@ -124,14 +125,27 @@ def _tables(stack: Stack, folder: Path | None) -> tuple[tuple[str, Table], ...]:
     return tuple((name, table) for name, table in found if table)
 
 
+def table_names(stack: Stack, folder: Path) -> list[str]:
+    return [name for name, _ in _tables(stack, folder)]
+
+
 def suggestions(key: Key, stack: Stack, folder: Path | None) -> Iterator[Suggestion]:
     """Best first. With no folder, the user's table is left out. A process reads each table once."""
+    faster: dict[str, None] = {}  # A peer that beats one suggestion is taken to beat those after it.
     for name, table in _tables(stack, folder):
         if entry := table.nearest(key):
             source = f"{name}, {entry.basis} at {entry.rows} rows"
-            yield from (Suggestion(result.candidate, source, result.us) for result in entry.ranking)
+            for result in entry.ranking:
+                faster |= {peer.backend: None for peer in entry.peers if peer.us and peer.us < (result.us or 0)}
+                yield Suggestion(result.candidate, source, result.us, tuple(faster))
     for candidate in (default_config(key.shape.group, stack.device_type), "cann", "torch"):
-        yield Suggestion(candidate, DEFAULT)
+        yield Suggestion(candidate, DEFAULT, None, tuple(faster))
+
+
+def batch_invariant_suggestions(shape: Shape, stack: Stack) -> list[Suggestion]:
+    """No table has a say, as its choice would depend on the size of the batch."""
+    rows_only = replace(default_config(shape.group, stack.device_type), queries=0)
+    return [Suggestion(candidate, "batch-invariant default") for candidate in (rows_only, "torch")]
 
 
 def first_config(key: Key, stack: Stack, folder: Path | None = None) -> TileConfig:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from triton_qsa.bench.catalogue import SHIPPED_SHAPES
-from triton_qsa.key import Shape
+from triton_qsa.key import Shape, rank_heads
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -24,8 +24,8 @@ class TextConfig(msgspec.Struct):
     torch_dtype: str | None = None
 
 
-def read_model(path: Path, tp: int) -> tuple[Shape, int]:
-    """One rank's shape, and `top_k`. KV heads are shared out as SGLang does, with copies where ranks outnumber them."""
+def read_model(path: Path, tp: int) -> tuple[list[Shape], int]:
+    """One rank's shapes, and `top_k`."""
     path = path / "config.json" if path.is_dir() else path
     try:
         whole = msgspec.convert(json.loads(path.read_bytes()), dict[str, object])
@@ -33,18 +33,15 @@ def read_model(path: Path, tp: int) -> tuple[Shape, int]:
         config = msgspec.convert(text, TextConfig)
     except ValueError as error:
         raise ValueError(f"{path} is not the config.json of a QSA model: {error}") from None
-    q_heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    if q_heads % tp or q_heads % kv_heads or (kv_heads % tp and tp % kv_heads):
-        raise ValueError(f"{path}: {q_heads} query heads and {kv_heads} KV heads can't be split over --tp {tp}")
+    heads = rank_heads(config.num_attention_heads, config.num_key_value_heads, tp)
     dtype = "float16" if (config.dtype or config.torch_dtype) == "float16" else "bfloat16"
-    return Shape(q_heads // tp, max(kv_heads // tp, 1), config.head_dim, dtype), -(-config.indexer_budget // 4)
+    return [Shape(*pair, config.head_dim, dtype) for pair in heads], -(-config.indexer_budget // 4)
 
 
 def chosen_shapes(options: Namespace) -> tuple[list[Shape], int]:
     """The shapes and `top_k`, for what `cli.add_shapes` parsed."""
     if options.model:
-        shape, top_k = read_model(options.model, options.tp or 1)
-        shapes = [shape]
+        shapes, top_k = read_model(options.model, options.tp or 1)
     elif options.tp:
         raise ValueError("--tp needs --model")
     else:

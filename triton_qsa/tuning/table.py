@@ -1,16 +1,15 @@
 """The format of a tuning table, and reading and writing one. Every value is checked, and none is executed."""
 
 import json
-import os
 from collections.abc import Iterable
 from math import inf
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from filelock import FileLock
 from msgspec import Meta, Struct
 
+from triton_qsa.files import replace_file
 from triton_qsa.kernels.config import TileConfig
 from triton_qsa.key import Key, Op, Shape
 from triton_qsa.machine import INTERPRETER, Stack
@@ -137,21 +136,6 @@ def write(path: Path, table: Table) -> None:
     fields = msgspec.to_builtins(table)
     entries = ",".join(f"\n {entry_text(entry)}" for entry in fields.pop("entries"))
     replace_file(path, f'{json.dumps(fields, ensure_ascii=False)[:-1]}, "entries": [{entries}\n]}}\n'.encode())
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, whenever the writer dies. Writers must hold the `lock`."""
-    draft = path.with_name(f".{path.name}.new")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
-def lock(path: Path) -> FileLock:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return FileLock(path.with_name(f".{path.name}.lock"))
 
 
 def merged(table: Table, entries: Iterable[Entry]) -> Table:

@@ -15,12 +15,12 @@ from triton_qsa.bench import measure
 from triton_qsa.bench.contenders import PEERS
 from triton_qsa.bench.workloads import Batch, Inputs, fill_batch
 from triton_qsa.kernels.config import TileConfig
+from triton_qsa.kernels.warmup import USUAL_INDEX_DTYPES
 from triton_qsa.key import Shape
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 from triton_qsa.tuning.table import Candidate
 from triton_qsa.tuning.trials import Trial
 
-USUAL_INDEX_DTYPES = torch.int32, torch.int32, torch.int32, torch.int64
 TIMED_RUNS = 15
 ENOUGH_US = 300_000  # After three runs.
 

@@ -1,6 +1,5 @@
 """A process that runs functions for its parent, so that a crash or a hang costs one call and nothing more."""
 
-import logging
 import multiprocessing
 import os
 import signal
@@ -11,6 +10,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
+
+from triton_qsa.log import logger
 
 MESSAGE_LIMIT = 600  # Characters. A compiler's error may quote a whole kernel.
 DYING_SECONDS = 30  # A process that is stuck in a driver may outlive SIGKILL.
@@ -33,7 +34,7 @@ def _die_with(parent: BaseProcess) -> None:
 
 def _serve(pipe: Connection) -> None:
     os.setsid()  # Its compilers can then be killed with it, and Ctrl-C reaches only the parent.
-    logging.getLogger("triton_qsa").disabled = True  # It would repeat the parent's warnings at every start.
+    logger.disabled = True  # It would repeat the parent's warnings at every start.
     threading.Thread(target=_die_with, args=[multiprocessing.parent_process()], daemon=True).start()
     while True:
         try:

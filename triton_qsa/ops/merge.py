@@ -1,0 +1,27 @@
+"""Joins attention that was computed in parts, as each rank does under context parallelism."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from triton_qsa.ops import checks
+
+
+def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The output and the LSE over all the slots, from those over disjoint parts of them.
+
+    Args:
+        outputs: Each [rows, q_heads, dim]. Where its LSE is -inf, a part counts for nothing, whatever it holds.
+        lses: Each fp32 [rows, q_heads], as `return_lse` gives it.
+
+    Returns:
+        The output in the parts' dtype, and the LSE. A row with no slot in any part is zero, and its LSE is -inf.
+    """
+    checks.check_parts(outputs, lses)
+    stacked = torch.stack(tuple(lses))
+    weights = stacked.softmax(0)  # Unlike exp(part - lse), these sum to 1 however large the scores are.
+    merged = torch.zeros_like(outputs[0], dtype=torch.float32, memory_format=torch.contiguous_format)
+    for output, weight, empty in zip(outputs, weights[..., None], stacked.isneginf()[..., None], strict=True):
+        merged += (output * weight).masked_fill_(empty, 0)
+    return merged.to(outputs[0].dtype), stacked.logsumexp(0)
