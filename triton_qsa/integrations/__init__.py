@@ -1,0 +1,1 @@
+"""Adapters for other projects. Each imports its project only when it is used."""
