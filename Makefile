@@ -1,6 +1,7 @@
 # Each target sets up the environment that it needs, under .venv*.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+SGLANG_TESTS := tests/integrations/sglang
 
 # An NPU image keeps its own torch and Triton, and an NVIDIA machine uses the Triton that comes with torch.
 # Anywhere else, triton-ascend supplies both the interpreter and Huawei's compiler.
@@ -11,13 +12,17 @@ GPU := $(shell command -v nvidia-smi)
 # another Triton, they would make pip replace torch.
 extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
-.PHONY: check test lint lower lower-3.2 lower-gpu tables
+.PHONY: check test test-sglang lint lower lower-3.2 lower-gpu tables
 
 check: .venv/ready
 	.venv/bin/triton-qsa check
 
 test: .venv/ready
 	.venv/bin/pytest -n 2 --dist loadgroup
+
+test-sglang: .venv/ready .venv-sglang/ready
+	.venv/bin/python -m tests.integrations.tiny_models build/tiny-qwen4
+	.venv-sglang/bin/pytest $(SGLANG_TESTS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -54,4 +59,12 @@ tables: .venv/ready .venv-3.2/ready
 .venv-gpu/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q '$(TORCH)' triton -e .
+	touch $@
+
+.venv-sglang/ready: pyproject.toml $(wildcard $(SGLANG_TESTS)/requirements*.txt)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q '$(TORCH)'
+	$(@D)/bin/pip install -q -e . pytest -r $(SGLANG_TESTS)/requirements.txt
+	$(@D)/bin/pip install -q $(call extra,ascend)
+	$(@D)/bin/pip install -q --no-deps -r $(SGLANG_TESTS)/requirements-no-deps.txt
 	touch $@

@@ -1,0 +1,62 @@
+"""These tests need SGLang, in an environment of its own: `make test-sglang`."""
+
+import os
+import sys
+from pkgutil import resolve_name
+
+import pytest
+
+from tests.integrations.sglang import standin_server
+from triton_qsa.backends import torch as torch_backend
+from triton_qsa.backends.triton import record_paths
+from triton_qsa.integrations.sglang import install, startup, switches
+
+
+@pytest.fixture
+def plugin(monkeypatch):
+    """Runs SGLang's plugin loader with some environment variables, as a new process would."""
+    from sglang.srt import plugins
+
+    for name in (switches.SWAP, switches.NATIVE, switches.RECORD):
+        monkeypatch.delenv(name, raising=False)
+    originals = []  # SGLang can't take a hook off.
+    for owner, _, name in (f"{install.PACKAGE}.{target}".rpartition(".") for target in install.TARGETS):
+        holders = [resolve_name(owner), standin_server.module, sys.modules[f"{install.PACKAGE}.qsa"]]
+        originals += [(holder, name, vars(holder)[name]) for holder in holders if name in vars(holder)]
+    originals = [entry for entry in originals if entry[1] != "__init__" or isinstance(entry[0], type)]
+
+    def unload():
+        for entry in originals:
+            setattr(*entry)
+        plugins.HookRegistry.reset()
+        plugins._plugins_loaded = False
+        startup._warm_once.cache_clear()
+
+    def load(swap=None, backend="triton", **variables):
+        for name, value in {switches.SWAP: swap, "TRITON_QSA_BACKEND": backend, **variables}.items():
+            monkeypatch.delenv(name, raising=False) if value is None else monkeypatch.setenv(name, os.fspath(value))
+        plugins.load_plugins()
+
+    load.unload = unload
+    yield load
+    unload()
+
+
+@pytest.fixture(autouse=True)
+def sglangs_npu_calls(monkeypatch):
+    return standin_server.install_sgl_kernel_npu(monkeypatch)
+
+
+@pytest.fixture
+def triton_calls():
+    """For each call of our Triton backend, the flags that say where the tile path served."""
+    with record_paths() as calls:
+        yield calls
+
+
+@pytest.fixture
+def problems(monkeypatch):
+    """What our torch backend is given."""
+    seen, run = [], torch_backend.run
+    monkeypatch.setattr(torch_backend, "run", lambda problem, config: seen.append(problem) or run(problem, config))
+    return seen

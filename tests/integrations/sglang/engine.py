@@ -1,0 +1,44 @@
+"""Runs a whole `sglang.Engine` on a CPU, and saves its log-probabilities. Each of its processes imports this file."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+import tests.integrations.sglang.standin_server  # noqa: F401
+
+# isort: split
+import sglang
+from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
+from sglang.srt.layers.rotary_embedding import base
+
+# SGLang has no CPU path of its own for these two.
+QSAIndexer.forward_native = QSAIndexer._forward_impl
+base._is_cpu = True
+
+if __name__ == "__main__":
+    engine = sglang.Engine(
+        model_path=sys.argv[1],
+        device="cpu",
+        attention_backend="torch_native",
+        sampling_backend="pytorch",
+        grammar_backend="none",
+        skip_tokenizer_init=True,
+        disable_multimodal=True,
+        disable_cuda_graph=True,
+        disable_overlap_schedule=True,
+        disable_radix_cache=True,
+        json_model_override_args='{"language_model_only": true}',
+        chunked_prefill_size=1024,
+        max_total_tokens=8192,
+        max_running_requests=4,
+        context_length=4096,
+        log_level="info",
+    )
+    seeded = torch.Generator().manual_seed(0)
+    prompts = [torch.randint(256, (length,), generator=seeded).tolist() for length in (2501, 150)]
+    sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
+    answers = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, logprob_start_len=0)
+    Path(sys.argv[2]).write_text(json.dumps([answer["meta_info"] for answer in answers]))
+    engine.shutdown()

@@ -1,0 +1,177 @@
+"""Start-up, and what stays with SGLang."""
+
+import logging
+import sys
+
+import pytest
+import torch
+
+from tests.integrations.sglang.standin_server import DIM, Server, module
+from tests.support import DEVICE, restart
+from triton_qsa import machine, reference
+from triton_qsa.integrations.sglang.switches import NATIVE
+from triton_qsa.kernels.config import default_config
+from triton_qsa.key import Shape, key_of
+from triton_qsa.tuning import lookup
+from triton_qsa.tuning.journal import PROOF, Journal
+from triton_qsa.tuning.table import Entry, Result
+
+PREFILL, DECODE = ("EXTEND", (64, 5), (0, 2)), ("DECODE", (70, 1))
+
+
+def right(server, batch):
+    batch = server.batch(*batch)
+    out, logical = server.forward(batch)
+    return reference.relative_l2(out, server.expected(batch, logical)) < 0.004
+
+
+def lines(caplog, word):
+    return [message for message in caplog.messages if word in message]
+
+
+def passes(heads):
+    shape = Shape(*heads, DIM)
+    Journal(DEVICE, lookup.user_folder()).add(shape, PROOF, Result.of(default_config(shape.group, "npu")))
+    restart()
+    return shape
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda patch: patch.delattr(module, "_npu_sparse_attention"), "_npu_sparse_attention is missing"),
+        (
+            lambda patch: patch.setattr(module, "_npu_sparse_attention", lambda q, k, v, slots, scale, mode: q),
+            r"_npu_sparse_attention takes \(q k v slots scale mode\)",
+        ),
+        (lambda patch: patch.delattr(module.QwenSparseAttnBackend, "_fp4_kv"), "_fp4_kv is missing"),
+    ],
+)
+@pytest.mark.parametrize("switch", ["TRITON_QSA_SGLANG", NATIVE])
+def test_another_sglang_stops_start_up(plugin, monkeypatch, change, cause, switch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "7.7")
+    change(monkeypatch)
+    with pytest.raises(SystemExit, match=f"this is SGLang 7.7, and the plugin supports 1.0.1: .*{cause}"):
+        plugin(**{switch: "1"})
+
+
+def test_a_bad_backend_stops_start_up(plugin):
+    with pytest.raises(SystemExit, match="TRITON_QSA_BACKEND must be one of"):
+        plugin("1", "fast")
+
+
+def test_one_line_says_what_was_swapped_and_with_which_table(plugin, npu, caplog):
+    caplog.set_level(logging.INFO, "triton_qsa")
+    plugin("all", None)
+    for _ in range(2):
+        Server("npu")
+    (line,) = lines(caplog, "swaps")
+    assert "SGLang 1.0.1's QSA attention for prefill and decode (backend auto)" in line
+    assert "tuning: shipped table Ascend910_9362-triton3.6.json, then built-in default" in line
+
+
+def test_a_new_backend_warms_its_own_shape_and_the_folded_one(plugin, npu, monkeypatch):
+    warmed = []
+    monkeypatch.setattr(machine, "interpreting", lambda: False)
+    monkeypatch.setattr("triton_qsa.backends.triton.decline", lambda _: None)
+    monkeypatch.setattr("triton_qsa.backends.triton.warmup", lambda shape, _, __, types: warmed.append((shape, types)))
+    shapes = passes((3, 1)), passes((12, 1))
+    plugin("1", None)
+    for _ in range(2):
+        Server("npu", heads=(3, 1), tp=(4, 0))
+    assert warmed == [(shape, (torch.int32, torch.int32, torch.int32, torch.int64)) for shape in shapes]
+
+
+def test_prefill_has_the_index_dtypes_that_were_warmed(plugin, problems):
+    plugin("1", "torch")
+    assert right(Server("npu"), PREFILL)
+    assert [x.dtype for x in problems[0].selection[:4]] == [torch.int32, torch.int32, torch.int32, torch.int64]
+
+
+@pytest.mark.parametrize(("peer_us", "ours"), [(50, False), (150, True)])
+def test_sglangs_kernel_keeps_what_it_was_measured_to_win(plugin, npu, sglangs_npu_calls, peer_us, ours):
+    shape = passes((6, 1))
+    peers = Result.of("sgl_kernel_npu attention", peer_us), Result.of("sgl_kernel_npu qsa_prefill", 1)
+    winner = Result.of(default_config(6, "npu"), 100)
+    entry = Entry.of(key_of(shape, 7, 2051, 256), basis="measured", winner=winner, peers=peers)
+    lookup.store(machine.stack(DEVICE), lookup.user_folder(), [entry])
+    for backend, expected in (None, ours), ("triton", True):
+        plugin.unload()
+        plugin("all", backend)
+        npu.calls.clear()
+        sglangs_npu_calls.clear()
+        server = Server("npu")
+        assert right(server, PREFILL)
+        assert (len(npu.calls), len(sglangs_npu_calls)) == (expected, not expected)
+        assert right(server, DECODE)
+        assert len(npu.calls) == expected + 1
+
+
+def test_an_unchecked_npu_gets_cann_and_in_a_graph_sglang(plugin, npu, sglangs_npu_calls, monkeypatch, caplog):
+    plugin("all", None)
+    server, cann_calls = Server("npu"), sys.modules["torch_npu"].calls
+    assert right(server, PREFILL)
+    assert (len(cann_calls), sglangs_npu_calls) == (1, [])
+    monkeypatch.setattr(machine, "capturing", lambda _: True)
+    assert all(right(server, DECODE) for _ in range(2))
+    assert (len(cann_calls), len(sglangs_npu_calls), npu.calls) == (1, 2, [])
+    (line,) = lines(caplog, "leaves")
+    assert "Run `triton-qsa check" in line
+
+
+def test_a_ranks_fragments_that_stay_get_sglangs_own_slots(plugin, sglangs_npu_calls):
+    outputs = []
+    for native in ("0", "1"):  # With no torch_npu, the CANN backend declines.
+        plugin.unload()
+        plugin(**{NATIVE: native})
+        server = Server("npu", heads=(3, 1), tp=(4, 3))
+        outputs.append(server.forward(server.batch("EXTEND", (64, 10)))[0])
+    assert torch.equal(*outputs)
+    assert len(sglangs_npu_calls) == 8
+
+
+def test_the_native_switch_gives_plain_extend_to_cann(plugin, cann_calls, sglangs_npu_calls, triton_calls, monkeypatch):
+    plugin(**{NATIVE: "1"})
+    server = Server("npu")
+    assert right(server, PREFILL)
+    assert (len(cann_calls), sglangs_npu_calls) == (1, [])
+    for batch in ("MIXED", (64, 3), (9, 1)), DECODE, ("TARGET_VERIFY", (70, 4)), ("DRAFT_EXTEND_V2", (66, 3)):
+        assert right(server, batch)
+    monkeypatch.setattr(machine, "capturing", lambda _: True)
+    assert right(server, PREFILL)
+    assert (len(cann_calls), len(sglangs_npu_calls), triton_calls) == (1, 5, [])
+
+
+def test_an_fp8_cache_stays_with_one_line(plugin, triton_calls, caplog):
+    plugin("all")
+    server = Server("cpu", cache_dtype=torch.float8_e4m3fn)
+    assert all(right(server, batch) for batch in (PREFILL, DECODE, PREFILL))
+    (line,) = lines(caplog, "leaves attention to SGLang")
+    assert ("the KV cache is torch.float8_e4m3fn" in line, triton_calls) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "reason"),
+    [("_fp4_kv", lambda _: (), "the KV cache is FP4"), ("_kv_shard_pool", object(), "shards the KV cache")],
+)
+def test_what_the_pool_does_not_describe_stays(plugin, triton_calls, caplog, name, value, reason):
+    plugin("1")
+    server = Server("npu")
+    batch = server.batch(*PREFILL)
+    with server.running():
+        server.backend.init_forward_metadata(batch)
+        setattr(server.backend, name, value)
+        for _ in range(2):
+            server.attend(batch, *server.inputs(batch))
+    assert (len(lines(caplog, reason)), triton_calls) == (1, [])
+
+
+def test_context_parallel_prefill_stays(plugin, triton_calls, monkeypatch, caplog):
+    plugin("1")
+    server = Server("cuda")
+    batch = server.batch(*PREFILL)
+    batch.attn_cp_metadata = object()
+    monkeypatch.setattr(module, "is_cp_active", lambda _: True)
+    monkeypatch.setattr(module.QwenSparseAttnBackend, "_forward_extend_cp", lambda _, q, *rest: q)
+    server.forward(batch)
+    assert (len(lines(caplog, "shards this batch's context")), triton_calls) == (1, [])

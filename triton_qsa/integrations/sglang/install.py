@@ -1,0 +1,54 @@
+"""Registers the hooks, once each target is known to be what they were written for."""
+
+import inspect
+from importlib import metadata
+from pkgutil import resolve_name
+
+from triton_qsa.integrations.sglang.hooks import Hooks
+from triton_qsa.integrations.sglang.switches import Switches
+
+SUPPORTED = "1.0.1"
+PACKAGE = "sglang.srt.layers.attention"
+BACKEND = "qwen_sparse_attn_backend.QwenSparseAttnBackend"
+
+_FORWARD = "self q k v layer forward_batch save_kv_cache topk_indices kwargs"
+_ATTENTION = "q k_cache v_cache token_slots softmax_scale"
+
+# Target: the method of `Hooks` that wraps it, if any, and its parameters.
+TARGETS = {
+    f"{BACKEND}.__init__": ("start", "self runner"),
+    f"{BACKEND}._forward_extend": ("forward", _FORWARD),
+    f"{BACKEND}._forward_decode": ("forward", _FORWARD),
+    f"{BACKEND}._logical_to_physical": ("physical_slots", "logical_indices metadata row_slice"),
+    f"{BACKEND}._resolve_metadata": (None, "self forward_batch"),
+    f"{BACKEND}._fp4_kv": (None, "self layer_id"),
+    "qwen_sparse_attn_backend._npu_sparse_attention": ("attention", _ATTENTION),
+    "qsa.kernel.qsa_sparse_attention": ("attention", _ATTENTION),
+    "qsa.sparse_attn.sparse_gqa_fwd_interface_triton": ("cuda_prefill", "q k v max_seqlen_k indices cu_seqlens scale"),
+    "qsa.sparse_attn.sparse_gqa_paged_prefill_triton": (
+        "cuda_prefill",
+        "q k_cache v_cache slot_table indices cu_q kv_lens scale max_q",
+    ),
+}
+
+
+def _mismatch(target: str, expected: str) -> str | None:
+    try:
+        found = " ".join(inspect.signature(resolve_name(target)).parameters)
+    except (AttributeError, ImportError) as error:
+        return f"{target} is missing ({error})"
+    return None if found == expected else f"{target} takes ({found}), and not ({expected})"
+
+
+def install(switches: Switches) -> None:
+    version = metadata.version("sglang")
+    for target, (_, parameters) in TARGETS.items():
+        if fault := _mismatch(f"{PACKAGE}.{target}", parameters):
+            raise RuntimeError(f"this is SGLang {version}, and the plugin supports {SUPPORTED}: {fault}")
+
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    hooks = Hooks(switches)
+    for target, (method, _) in TARGETS.items():
+        if method:
+            HookRegistry.register(f"{PACKAGE}.{target}", getattr(hooks, method), HookType.AROUND)

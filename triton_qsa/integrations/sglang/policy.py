@@ -1,0 +1,61 @@
+"""Which calls are ours, and which stay with SGLang."""
+
+import logging
+from typing import Any
+
+from torch import Tensor
+
+from triton_qsa import dispatch, machine
+from triton_qsa.bench.contenders import SGLANGS_OWN
+from triton_qsa.integrations.sglang.switches import Switches
+from triton_qsa.log import log_once
+from triton_qsa.ops.checks import FLOATS
+from triton_qsa.problem import Case
+
+
+def stays(calls: str, reason: str, level: int = logging.WARNING) -> None:
+    log_once(level, f"triton-qsa leaves {calls} to SGLang: {reason}")
+
+
+def backend_for(switches: Switches, part: str, mode: Any, batch_invariant: bool) -> str | None:
+    """The ops' `backend` for a forward mode, or None if that isn't swapped."""
+    # A mixed batch decodes through prefill, so a row's bits are its own only if both have the same kernel.
+    if part in switches.parts or (batch_invariant and switches.parts):
+        return "auto"
+    return "cann" if switches.native_prefill and mode.name == "EXTEND" else None
+
+
+def unservable(sglang: Any, layer: Any, batch: Any, q: Tensor, save_kv_cache: bool) -> str | None:
+    """Why the pool and the backend's metadata don't describe this attention, or None."""
+    if getattr(batch, "attn_cp_metadata", None) is not None:
+        return "it shards this batch's context over ranks"
+    if not save_kv_cache and q.is_cuda:
+        return "the new K and V aren't in the pool"
+    if q.dtype not in FLOATS:
+        return f"the model is in {q.dtype}"
+    if sglang._fp4_kv(layer.layer_id) is not None:
+        return "the KV cache is FP4"
+    if sglang._kv_shard_pool is not None:
+        return "it shards the KV cache over ranks"
+    if sglang.compress_ratio != 4:
+        return f"the model's blocks have {sglang.compress_ratio} tokens, and the tile path's have 4"
+    return None
+
+
+def takes(case: Case, part: str, backend: str, folded: bool) -> bool:
+    """Whether we serve calls of this case. It logs why not."""
+    calls = f"some {part} at {case.key.shape}"
+    if backend == "cann":
+        if reason := dispatch.BACKENDS["cann"].decline(case):
+            stays(calls, reason)
+        return not reason
+    decision = dispatch.decide(case, backend)
+    if dispatch.wanted(backend) != "auto":
+        return True
+    if decision.backend == "torch" and machine.stack(case.device).device_type != "cpu":
+        stays(calls, "; ".join(f"not {name}, as {reason}" for name, reason in decision.reasons.items()))
+        return False
+    if set(SGLANGS_OWN) & set(decision.faster_peers) and not folded:  # SGLang would run each fragment on its own.
+        stays(calls, "the tuning table measured its kernel as faster", logging.INFO)
+        return False
+    return True
