@@ -185,3 +185,22 @@ def test_a_folder_with_no_table_for_the_stack_is_named_once(npu, tmp_path, monke
     assert all(decide("triton", rows=rows).source.startswith("shipped") for rows in (1, 8000))
     (warning,) = caplog.messages
     assert f"There is no {tmp_path}/typo/Ascend910_9362-cann9.0.0-triton3.6.0.post4.json" in warning
+
+
+def test_forgetting_a_workload_approves_nothing_that_failed(npu):
+    config = decide("triton").config
+
+    def forget():
+        Journal(DEVICE, lookup.user_folder()).forget({(SHAPE, "long")})
+        restart()
+
+    record(config)
+    forget()
+    assert decide().config == config
+    record(config, "wrong", "long")
+    forget()
+    assert "hasn't passed" in decide().reasons["triton"]
+    record(config, "wrong", "full")
+    forget()
+    record(config)
+    assert decide().warning.endswith("it failed on this stack (full: wrong).")

@@ -16,7 +16,7 @@ def add_shapes(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--heads", nargs="+", type=heads, metavar="Q,KV", help="default: the shipped shapes")
     source.add_argument("--model", type=Path, metavar="PATH", help="a model's folder or config.json, for its shape")
-    parser.add_argument("--tp", type=positive, metavar="N", help="the model's tensor-parallel size (default: 1)")
+    parser.add_argument("--tp", type=positive, metavar="N", help="attention's tensor-parallel size (default: 1)")
     parser.add_argument("--dim", type=positive, metavar="N", help="the head dimension (default: the model's, or 256)")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: the model's, or bfloat16")
 
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     tune.add_argument("--selections", type=Path, metavar="FILE.npz", help="tune on your own selections")
     tune.add_argument("--repeat", type=positive, default=1, metavar="N", help="put N copies of a window in one call")
     tune.add_argument("--minutes", type=positive_float, metavar="M", help="the time budget (default: 5 for each shape)")
-    tune.add_argument("--fresh", action="store_true", help="forget these shapes' times and failures, and measure anew")
+    tune.add_argument("--fresh", action="store_true", help="forget these workloads' results, and measure anew")
     bench = commands.add_parser("bench", help="time the ops beside every peer that imports")
     add_inputs(bench)
     bench.add_argument("--runs", type=positive, default=20, metavar="N", help="timed calls of each (default: 20)")

@@ -74,7 +74,7 @@ def run(options: Namespace) -> int:
         last_tables = _last_tables(rig)
         trials = [trial for plan in plans for trial in plan.values()]
         if options.fresh:
-            rig.journal.forget(shapes)
+            rig.journal.forget({(trial.shape, str(trial)) for trial in trials})
         if known := sum(len(rig.journal.results(trial.shape, str(trial))) for trial in trials):
             print(f"Resuming with {known} results from {rig.journal.path}; --fresh measures them again.")
         with _progress(trials, deadline) as step:

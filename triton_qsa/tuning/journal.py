@@ -70,10 +70,22 @@ class Journal:
             os.fsync(file.fileno())
         self._remember([record])
 
-    def forget(self, shapes: Collection[Shape]) -> None:
-        """Drops these shapes' times and failures. Their passes stay, as a server may start at any time."""
+    def forget(self, trials: Collection[tuple[Shape, str]]) -> None:
+        """Drops these trials' results, and the proof of whatever failed at their shapes, which must then earn it anew.
+
+        Other passes stay, as a server may start at any time.
+        """
+        shapes = {shape for shape, _ in trials}
         with lock(self.path):
-            kept = [r for r in self._read() if r.shape not in shapes or (r.trial == PROOF and not r.result.fault)]
+            records = self._read()
+            self._remember(records)
+            failed = {(shape, candidate) for shape in shapes for candidate in self.faults(shape)}
+            kept = [
+                record
+                for record in records
+                if (record.shape, record.trial) not in trials
+                and not (record.trial == PROOF and (record.shape, record.result.candidate) in failed)
+            ]
             replace_file(self.path, b"".join(map(_line, kept)))
         self._results.clear()
         self._remember(kept)
