@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 from types import ModuleType, SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 
@@ -117,6 +117,7 @@ class Server:
             input_ids=torch.zeros(len(positions) + padding),
             out_cache_loc=torch.nn.functional.pad(self.table[lines.repeat_interleave(rows), positions], (0, padding)),
             spec_info=SimpleNamespace(draft_token_num=int(rows[0]), num_tokens_per_req=int(rows[0])),
+            rids=[str(line) for line in lines.tolist()],
             mrope_positions=None,
             attn_cp_metadata=None,
         )
@@ -144,6 +145,24 @@ class Server:
             get_parallel=lambda: self.parallel,
             qsa_all_to_all=lambda tensor, _: tensor,
         )
+
+    def capture(self, rows):
+        """From now on, decode has a graph's metadata."""
+        zeros = torch.zeros
+        with (
+            self.running(),
+            patch.multiple(module, maybe_create_verify_mask=Mock(), get_spec=Mock()),
+            patch("torch.zeros", lambda *size, pin_memory=False, **options: zeros(*size, **options)),
+        ):
+            self.backend.init_cuda_graph_state(rows, rows)
+            self.backend.init_forward_metadata_out_graph(self.batch("DECODE", *[(0, 1)] * rows), in_capture=True)
+
+    def replay(self, batch):
+        """As `forward`."""
+        with self.running():
+            self.backend.init_forward_metadata_out_graph(batch)
+            inputs = self.inputs(batch)
+            return self.attend(batch, *inputs), inputs[3]
 
     def attend(self, batch, q, k, v, logical, layer_id=0, **options):
         with (

@@ -1,7 +1,7 @@
 """SGLang's real loader, backend, pool and attention layer, in every mode, against the float64 oracle."""
 
 import logging
-from types import SimpleNamespace
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -144,20 +144,14 @@ def test_draft_steps_with_a_reused_selection(plugin, triton_calls):
     assert on_tile_path(triton_calls) == [True]
 
 
-def test_a_graphs_metadata_follows_the_replayed_batch(plugin, triton_calls, monkeypatch):
+def test_a_graphs_metadata_follows_the_replayed_batch(plugin, triton_calls):
     plugin("all")
-    server, zeros = Server("npu"), torch.zeros
-    monkeypatch.setattr(module, "maybe_create_verify_mask", lambda **_: None)
-    monkeypatch.setattr(module, "get_spec", lambda: SimpleNamespace(speculative_num_draft_tokens=None))
-    with server.running():
-        with patch("torch.zeros", lambda *size, pin_memory=False, **options: zeros(*size, **options)):
-            server.backend.init_cuda_graph_state(2, 2)
-        server.backend.init_forward_metadata_out_graph(server.batch("DECODE", (0, 1), (0, 1)), in_capture=True)
-        for requests in [(70, 1), (9, 1)], [(3, 1), (200, 1)]:
-            batch = server.batch("DECODE", *requests)
-            server.backend.init_forward_metadata_out_graph(batch)
-            inputs = server.inputs(batch)
-            assert reference.relative_l2(server.attend(batch, *inputs), server.expected(batch, inputs[3])) < 0.004
+    server = Server("npu")
+    server.capture(2)
+    for requests in [(70, 1), (9, 1)], [(3, 1), (200, 1)]:
+        batch = server.batch("DECODE", *requests)
+        out, logical = server.replay(batch)
+        assert reference.relative_l2(out, server.expected(batch, logical)) < 0.004
     assert (server.backend.forward_metadata.is_cuda_graph, len(triton_calls)) == (True, 2)
 
 
@@ -214,3 +208,26 @@ def test_slots_that_reach_an_unknown_kernel_are_an_error(plugin):
         pytest.raises(RuntimeError, match="a kernel that triton-qsa's plugin doesn't know"),
     ):
         server.forward(server.batch(*MODES["mixed"]))
+
+
+def test_torch_compile_runs_swapped_decode_and_is_not_disturbed_otherwise(plugin, problems, monkeypatch):
+    monkeypatch.setattr(sys.modules["sgl_kernel_npu.operators.attention"], "qsa_sparse_attention", lambda q, *_: q)
+    graphs = {}
+    for swap in ("0", "prefill", "all"):
+        plugin.unload()
+        plugin(swap, "torch")
+        torch.compiler.reset()
+        server, graphs[swap] = Server("npu"), 0
+        batch = server.batch(*MODES["decode"])
+        q, k, v, logical = server.inputs(batch)
+
+        def count(graph, _, swap=swap):
+            graphs[swap] += 1
+            return graph
+
+        with server.running():
+            server.backend.init_forward_metadata(batch)
+            compiled = torch.compile(server.backend.forward_decode, backend=count)
+            out = compiled(q, k, v, server.layers[0], batch, False, logical)
+    assert (graphs["prefill"], len(problems)) == (graphs["0"], 1)
+    assert reference.relative_l2(out, server.expected(batch, logical)) < 0.004

@@ -45,6 +45,7 @@ def passes(heads):
             r"_npu_sparse_attention takes \(q k v slots scale mode\)",
         ),
         (lambda patch: patch.delattr(module.QwenSparseAttnBackend, "_fp4_kv"), "_fp4_kv is missing"),
+        (lambda patch: patch.delattr("sglang.srt.plugins.hook_registry.HookType"), "cannot import name 'HookType'"),
     ],
 )
 @pytest.mark.parametrize("switch", ["TRITON_QSA_SGLANG", NATIVE])
@@ -112,8 +113,10 @@ def test_an_unchecked_npu_gets_cann_and_in_a_graph_sglang(plugin, npu, sglangs_n
     server, cann_calls = Server("npu"), sys.modules["torch_npu"].calls
     assert right(server, PREFILL)
     assert (len(cann_calls), sglangs_npu_calls) == (1, [])
-    monkeypatch.setattr(machine, "capturing", lambda _: True)
-    assert all(right(server, DECODE) for _ in range(2))
+    server.capture(1)
+    for capturing in False, True:  # SGLang warms a graph up before it captures it.
+        monkeypatch.setattr(machine, "capturing", lambda _, capturing=capturing: capturing)
+        server.replay(server.batch(*DECODE))
     assert (len(cann_calls), len(sglangs_npu_calls), npu.calls) == (1, 2, [])
     (line,) = lines(caplog, "leaves")
     assert "Run `triton-qsa check" in line

@@ -2,36 +2,61 @@ import pytest
 import torch
 
 from tests.integrations.sglang.standin_server import Server
+from triton_qsa.backends.torch import run as torch_run
 from triton_qsa.bench.selections import read_windows
 from triton_qsa.cli import main
 from triton_qsa.integrations.sglang import recorder
 
 
-def test_a_window_is_the_largest_requests_complete_blocks(plugin, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(recorder, "WINDOW_ROWS", 6)
-    plugin("1", "torch", TRITON_QSA_RECORD=tmp_path / "own.npz")
-    server = Server("npu")
-    _, logical = server.forward(server.batch("EXTEND", (0, 2), (128, 9), (64, 3)))
-    ((name, (blocks, positions)),) = read_windows(tmp_path / "own.npz").items()
-    assert (name, positions.tolist()) == ("ctx137_layer0", list(range(131, 137)))
-    for row, position, tokens in zip(blocks, positions, logical[5:11], strict=True):
-        complete = tokens[(tokens >= 0) & (tokens < (position + 1) // 4 * 4)]
-        assert torch.equal(row[row >= 0], complete[::4] // 4)
-    assert main(["bench", "--selections", str(tmp_path / "own.npz"), "--heads", "2,1", "--runs", "1"]) == 0
-    assert "ctx137_layer0" in capsys.readouterr().out
+def prefill(server, *requests, layers=1, **changes):
+    batch = server.batch("EXTEND", *requests)
+    vars(batch).update(changes)
+    with server.running():
+        server.backend.init_forward_metadata(batch)
+        inputs = server.inputs(batch)
+        for layer in range(layers):
+            server.attend(batch, *inputs, layer_id=layer % 2)
+    return inputs[3]
 
 
-def test_the_sample_is_bounded_and_a_restart_adds_to_it(plugin, tmp_path, monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_WINDOWS", 6)
-    counts = []
-    for first in 128, 160:
+@pytest.fixture
+def start(plugin, tmp_path, monkeypatch):
+    monkeypatch.setattr("triton_qsa.backends.torch.run", lambda problem, _: (problem.q, None))
+
+    def new_server():
         plugin.unload()
         plugin("1", "torch", TRITON_QSA_RECORD=tmp_path / "own.npz")
-        server = Server("cpu")
-        for prefix in range(first, first + 24, 4):
-            server.forward(server.batch("EXTEND", (prefix, 2)))
-        counts.append(len(read_windows(tmp_path / "own.npz")))
-    assert counts == [4, 6]
+        return Server("npu", tokens=5000)
+
+    return new_server
+
+
+def test_a_window_is_the_largest_sparse_requests_last_rows(start, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(recorder, "WINDOW_ROWS", 18)
+        logical = prefill(start(), (0, 40), (3000, 20), (2500, 17))
+    ((name, (blocks, positions)),) = read_windows(tmp_path / "own.npz").items()
+    assert (name, positions.tolist()) == ("ctx3020_layer0", list(range(3002, 3020)))
+    assert torch.equal(blocks * 4, logical[42:60, :2048:4])
+    monkeypatch.setattr("triton_qsa.backends.torch.run", torch_run)
+    assert main(["bench", "--selections", str(tmp_path / "own.npz"), "--heads", "2,1", "--runs", "1"]) == 0
+    assert "ctx3020_layer0" in capsys.readouterr().out
+
+
+def test_short_prompts_decode_rows_and_a_graphs_dummies_are_not_recorded(start, tmp_path):
+    server = start()
+    prefill(server, (0, 40), (2000, 20))
+    prefill(server, (0, 40), (3000, 1))
+    prefill(server, (4500, 20), rids=None)
+    assert not (tmp_path / "own.npz").exists()
+
+
+def test_each_doubling_is_bounded_across_restarts_and_spread_over_layers(start, tmp_path):
+    for prefixes in (2100, 2200, 2300), (2400, 4500):
+        server = start()
+        for prefix in prefixes:
+            prefill(server, (prefix, 16), layers=14)
+    assert list(read_windows(tmp_path / "own.npz")) == [f"ctx{n}_layer{i}" for n in (2116, 2216, 4516) for i in (0, 1)]
 
 
 def test_another_kind_of_file_is_never_overwritten(plugin, tmp_path):
@@ -41,12 +66,10 @@ def test_another_kind_of_file_is_never_overwritten(plugin, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def test_a_full_disk_does_not_stop_the_server(plugin, problems, tmp_path, monkeypatch, caplog):
+def test_a_full_disk_does_not_stop_the_server(start, monkeypatch, caplog):
     def full(_):
         raise OSError("No space left on device")
 
     monkeypatch.setattr("os.fsync", full)
-    plugin("1", "torch", TRITON_QSA_RECORD=tmp_path / "own.npz")
-    server = Server("cpu")
-    server.forward(server.batch("EXTEND", (64, 2)))
-    assert (len(problems), "couldn't record selections" in caplog.text) == (1, True)
+    prefill(start(), (3000, 16))
+    assert "couldn't record selections" in caplog.text

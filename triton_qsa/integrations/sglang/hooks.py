@@ -56,6 +56,27 @@ class Pass(NamedTuple):
 _forward: ContextVar[Forward | None] = ContextVar("forward", default=None)
 
 
+def _current() -> Forward | None:
+    return None if torch.compiler.is_compiling() else _forward.get()  # Reading it would break SGLang's graph.
+
+
+@torch.compiler.disable  # Dynamo can't trace dispatch, whose caches it ignores.
+def _swapped(call: Callable[[], Tensor], forward: Forward, q: Tensor, save_kv_cache: bool) -> Tensor:
+    if reason := policy.unservable(forward.sglang, forward.layer, forward.batch, q, save_kv_cache):
+        policy.stays("attention", reason)
+        return call()
+    token = _forward.set(forward)
+    try:
+        out = call()
+    finally:
+        _forward.reset(token)
+    if forward.build_slots:
+        raise RuntimeError("this SGLang passes its slots to a kernel that triton-qsa's plugin doesn't know")
+    if not forward.reached:
+        policy.stays(forward.part, "it took a path that the plugin doesn't swap, as decode does on a GPU")
+    return out
+
+
 class Hooks:
     def __init__(self, switches: Switches) -> None:
         dispatch.wanted("auto")  # A bad setting stops the server now.
@@ -85,28 +106,17 @@ class Hooks:
     ) -> Tensor:
         mode, invariant = forward_batch.forward_mode, is_batch_invariant_mode_enabled()
         part = "prefill" if mode.is_extend_or_draft_extend_or_mixed() else "decode"
-        forward = None
-        if backend := policy.backend_for(self._switches, part, mode, invariant):
-            if reason := policy.unservable(sglang, layer, forward_batch, q, save_kv_cache):
-                policy.stays("attention", reason)
-            else:
-                forward = Forward(sglang, layer, forward_batch, topk_indices, part, backend, invariant)
-
-        token = _forward.set(forward)
-        try:
-            out = original(sglang, q, k, v, layer, forward_batch, save_kv_cache, topk_indices, **kwargs)
-        finally:
-            _forward.reset(token)
-        if forward and forward.build_slots:
-            raise RuntimeError("this SGLang passes its slots to a kernel that triton-qsa's plugin doesn't know")
-        if forward and not forward.reached:
-            policy.stays(part, "it took a path that the plugin doesn't swap, as decode does on a GPU")
-        return out
+        call = partial(original, sglang, q, k, v, layer, forward_batch, save_kv_cache, topk_indices, **kwargs)
+        if not (backend := policy.backend_for(self._switches, part, mode, invariant)):
+            return call()
+        return _swapped(
+            call, Forward(sglang, layer, forward_batch, topk_indices, part, backend, invariant), q, save_kv_cache
+        )
 
     def physical_slots(
         self, original: Original, logical_indices: Tensor, metadata: Any, row_slice: slice | None = None
     ) -> Tensor:
-        forward = _forward.get()
+        forward = _current()
         # The two ops put a short row's tail in different steps, so batch invariance needs one op for every mode.
         if not forward or forward.part != "prefill" or forward.batch_invariant:
             return original(logical_indices, metadata, row_slice)
@@ -122,7 +132,7 @@ class Hooks:
         token_slots: Tensor,
         softmax_scale: float | None = None,
     ) -> Tensor:
-        if forward := _forward.get():
+        if forward := _current():
             build_slots, forward.build_slots = forward.build_slots, None
             out = self._attend(forward, q, k_cache, v_cache, token_slots, bool(build_slots), softmax_scale)
             if out is not None:
@@ -133,7 +143,7 @@ class Hooks:
         return original(q, k_cache, v_cache, token_slots, softmax_scale)
 
     def cuda_prefill(self, original: Original, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if forward := _forward.get():
+        if forward := _current():
             pool = forward.sglang.token_to_kv_pool.layer_router.read(forward.layer.layer_id)
             blocks = layouts.blocks(forward.logical_indices)
             out = self._attend(forward, q, pool.key(), pool.value(), blocks, True, forward.layer.scaling)
@@ -155,7 +165,7 @@ class Hooks:
             size = layouts.page_size(forward.sglang.token_to_kv_pool)
             k, v = layouts.pages(k, size), layouts.pages(v, size)
 
-        # The first layer decides for the rest. A graph's metadata also serves its warm-up, which isn't captured.
+        # The first layer decides for the rest.
         metadata, invariant = forward.sglang._resolve_metadata(forward.batch), forward.batch_invariant
         sizes = q.shape, k.shape, indices.shape, invariant, machine.capturing(q.device)
         shared = self._last_pass
@@ -163,10 +173,12 @@ class Hooks:
             paging = layouts.paging(metadata, forward.batch, size, forward.own_rows, len(q)) if are_blocks else None
             width, page_table = forward.logical_indices.shape[1], paging.page_table if paging else None
             case = dispatch.describe(q, k, v, width, page_table, invariant)
+            if metadata.is_cuda_graph:  # Whoever serves a capture must serve its warm-up too.
+                case = case._replace(capturing=True)
             ours = policy.takes(case, forward.part, forward.backend, bool(fragments))
             shared = self._last_pass = Pass(metadata, sizes, paging, ours)
 
-        if self._recorder and shared.paging:
+        if self._recorder and shared.paging and forward.batch.rids:  # A graph's dummy batch has no requests.
             self._recorder.offer(indices, shared.paging, size, forward.layer.layer_id)
         if not shared.ours:
             return None

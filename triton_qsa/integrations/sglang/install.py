@@ -4,7 +4,6 @@ import inspect
 from importlib import metadata
 from pkgutil import resolve_name
 
-from triton_qsa.integrations.sglang.hooks import Hooks
 from triton_qsa.integrations.sglang.switches import Switches
 
 SUPPORTED = "1.0.1"
@@ -41,12 +40,16 @@ def _mismatch(target: str, expected: str) -> str | None:
 
 
 def install(switches: Switches) -> None:
-    version = metadata.version("sglang")
+    versions = f"this is SGLang {metadata.version('sglang')}, and the plugin supports {SUPPORTED}"
     for target, (_, parameters) in TARGETS.items():
         if fault := _mismatch(f"{PACKAGE}.{target}", parameters):
-            raise RuntimeError(f"this is SGLang {version}, and the plugin supports {SUPPORTED}: {fault}")
+            raise RuntimeError(f"{versions}: {fault}")
+    try:
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+        from triton_qsa.integrations.sglang.hooks import Hooks
+    except ImportError as error:
+        raise RuntimeError(f"{versions}: {error}") from error
 
     hooks = Hooks(switches)
     for target, (method, _) in TARGETS.items():

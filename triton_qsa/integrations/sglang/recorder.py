@@ -1,11 +1,11 @@
 """Samples a server's block selections into a file that `bench`, `tune` and `tune.model` read."""
 
+import re
 from collections import Counter
 from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from triton_qsa.bench.selections import read_windows
@@ -14,8 +14,14 @@ from triton_qsa.integrations.sglang.layouts import Paging
 from triton_qsa.log import logger
 
 WINDOW_ROWS = 512
-CALLS_PER_DOUBLING = 4  # Of the context.
-MAX_WINDOWS = 32
+LEAST_ROWS = 16
+WINDOWS_PER_DOUBLING = 4  # Of the context.
+STRIDE = 7  # Calls from one sample to the next. It shares no factor with the models' numbers of QSA layers.
+ATTEMPTS = 16  # For each doubling.
+
+
+def _doubling(context: int) -> int:
+    return (context - 1).bit_length()
 
 
 class Recorder:
@@ -28,28 +34,35 @@ class Recorder:
         self._path, self._calls = path, Counter[int]()
 
     def offer(self, blocks: Tensor, paging: Paging, page_size: int, layer_id: int) -> None:
-        """It syncs with the host for a few calls, and then no more."""
-        doubling = (paging.page_table.shape[1] * page_size).bit_length()
-        if self._calls[doubling] >= CALLS_PER_DOUBLING or not len(blocks):
+        """It syncs with the host for a few calls, and then no more. Within the budget, there is nothing to record."""
+        longest, budget = paging.page_table.shape[1] * page_size, 4 * blocks.shape[1]
+        if longest <= budget or len(blocks) < LEAST_ROWS:
             return
-        self._calls[doubling] += 1
-        requests = paging.request_ids.cpu()
-        if (request := requests.mode().values) < 0:
+        attempt, skipped = divmod(self._calls[_doubling(longest)], STRIDE)
+        self._calls[_doubling(longest)] += 1
+        if skipped or attempt >= ATTEMPTS:
             return
-        rows = (requests == request).nonzero()[-WINDOW_ROWS:, 0].to(blocks.device)
+        requests = paging.request_ids.where(paging.positions >= budget, -1).cpu()
+        if (requests < 0).all():
+            return
+        rows = (requests == requests[requests >= 0].mode().values).nonzero()[-WINDOW_ROWS:, 0].to(blocks.device)
+        if len(rows) < LEAST_ROWS:
+            return
         blocks, positions = blocks[rows].cpu(), paging.positions[rows].cpu()
         try:
-            self._add(torch.where(blocks < (positions[:, None] + 1) // 4, blocks, -1), positions.int(), layer_id)
+            self._add(blocks, positions.int(), layer_id)
         except (OSError, ValueError) as error:
             logger.warning("triton-qsa couldn't record selections in %s: %s", self._path, error)
 
     def _add(self, blocks: Tensor, positions: Tensor, layer_id: int) -> None:
-        context = f"ctx{int(positions[-1]) + 1}"
+        context = int(positions[-1]) + 1
         with lock(self._path):
             arrays = dict(np.load(BytesIO(self._path.read_bytes()))) if self._path.exists() else {}
-            full = sum(name.endswith("_blocks") for name in arrays) >= MAX_WINDOWS
-            if full or not np.array_equal(arrays.setdefault(f"{context}_positions", positions.numpy()), positions):
+            held = [_doubling(int(found)) for found in re.findall(r"ctx(\d+)\S*_blocks", " ".join(arrays))]
+            known = arrays.setdefault(f"ctx{context}_positions", positions.numpy())
+            if held.count(_doubling(context)) >= WINDOWS_PER_DOUBLING or not np.array_equal(known, positions):
                 return
-            arrays.setdefault(f"{context}_layer{layer_id}_blocks", blocks.numpy())
+            arrays.setdefault(f"ctx{context}_layer{layer_id}_blocks", blocks.numpy())
             np.savez(content := BytesIO(), **arrays)
             replace_file(self._path, content.getvalue())
+        logger.info("triton-qsa recorded layer %d at %d tokens in %s", layer_id, context, self._path)
