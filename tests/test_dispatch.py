@@ -121,11 +121,11 @@ def test_the_decisions_configuration_is_what_runs(users_table, npu, monkeypatch)
 
 
 def test_warmup_takes_every_configuration_that_may_serve_and_no_untried_one(users_table):
-    assert dispatch.tile_configs(DEVICE, SHAPE, "auto") == []
+    assert dispatch.triton_configs(DEVICE, SHAPE, "auto") == []
     record(USERS_CONFIG)
-    assert dispatch.tile_configs(DEVICE, SHAPE, "auto") == [USERS_CONFIG]
+    assert dispatch.triton_configs(DEVICE, SHAPE, "auto") == [USERS_CONFIG]
     everything = {decide("triton", rows=rows).config for rows in (1, 32, 256, 8000)}
-    assert set(dispatch.tile_configs(DEVICE, SHAPE, "triton")) >= everything
+    assert set(dispatch.triton_configs(DEVICE, SHAPE, "triton")) >= everything
     assert len(everything) >= 3
 
 

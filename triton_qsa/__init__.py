@@ -6,15 +6,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from triton_qsa.ops.attention import block_sparse_attention, explain, sparse_attention, warmup
     from triton_qsa.ops.merge import merge_attention
+    from triton_qsa.ops.select import select_blocks, select_paged_blocks, warmup_indexer
 
 __version__ = "0.1.0"
-__all__ = ["block_sparse_attention", "explain", "merge_attention", "sparse_attention", "warmup"]
+__all__ = [
+    "block_sparse_attention",
+    "explain",
+    "merge_attention",
+    "select_blocks",
+    "select_paged_blocks",
+    "sparse_attention",
+    "warmup",
+    "warmup_indexer",
+]
 
 
 def __getattr__(name: str) -> Any:
     # The ops load on first use, so that the command line can start without importing torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "merge" if name == "merge_attention" else "attention"
-    globals()[name] = getattr(import_module(f"triton_qsa.ops.{module}"), name)
+    modules = (import_module(f"triton_qsa.ops.{module}") for module in ("attention", "merge", "select"))
+    globals()[name] = next(getattr(module, name) for module in modules if hasattr(module, name))
     return globals()[name]

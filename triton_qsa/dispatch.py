@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -14,10 +14,10 @@ from torch import Tensor
 from triton_qsa import machine
 from triton_qsa.backends import Backend, cann, triton
 from triton_qsa.backends import torch as torch_backend
-from triton_qsa.kernels.config import TileConfig
-from triton_qsa.key import Key, Shape, all_keys, key_of
+from triton_qsa.kernels.config import SORT_SIZES, Config
+from triton_qsa.key import Key, Shape, all_keys, key_of, selection_key
 from triton_qsa.log import log_once
-from triton_qsa.problem import Case
+from triton_qsa.problem import Case, Scoring
 from triton_qsa.tuning import lookup
 from triton_qsa.tuning.journal import Journal
 from triton_qsa.tuning.lookup import Suggestion
@@ -45,8 +45,8 @@ class Decision:
 
 
 @cache
-def shape_of(q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype) -> Shape:
-    return Shape(q_heads, kv_heads, dim, str(dtype).removeprefix("torch."))
+def shape_of(q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype, indexer: bool = False) -> Shape:
+    return Shape(q_heads, kv_heads, dim, str(dtype).removeprefix("torch."), indexer)
 
 
 def describe(
@@ -60,8 +60,18 @@ def describe(
     return Case(device, key, width, slots, dense_dim, machine.capturing(device), batch_invariant)
 
 
+def describe_scoring(scoring: Scoring) -> Case:
+    (rows, heads, dim), table, longest = scoring.q.shape, scoring.page_table, scoring.longest
+    key = selection_key(shape_of(heads, 1, dim, scoring.q.dtype, True), rows, scoring.top_k, longest, table is not None)
+    room = max(longest * (1 if table is None else len(table)), len(scoring.keys))
+    room = 1 << room.bit_length() >> 1  # Or every new count of keys would be a new case.
+    dense_dim, page_size = scoring.keys.stride(-1) == 1, 0 if table is None else scoring.keys.shape[1]
+    return Case(scoring.q.device, key, scoring.top_k, room, dense_dim, False, False, page_size)
+
+
 def typical(device: torch.device, key: Key) -> Case:
-    return Case(device, key, key.width + 3, 65_536, dense_dim=True, capturing=False, batch_invariant=False)
+    width = min(key.width // 4, SORT_SIZES[-1]) if key.shape.indexer else key.width + 3
+    return Case(device, key, width, 65_536, dense_dim=True, capturing=False, batch_invariant=False)
 
 
 def decide(case: Case, backend: str) -> Decision:
@@ -69,7 +79,15 @@ def decide(case: Case, backend: str) -> Decision:
     return _decide(case, str(backend), os.environ.get(VARIABLE), os.environ.get(lookup.VARIABLE))
 
 
-def tile_configs(device: torch.device, shape: Shape, backend: str) -> list[TileConfig]:
+def warm(
+    device: torch.device, shape: Shape, backend: str, index_dtypes: Sequence[torch.dtype], top_ks: Sequence[int]
+) -> None:
+    for config in triton_configs(device, shape, backend):
+        if not machine.interpreting():
+            triton.warmup(shape, device, config, index_dtypes, [k for k in top_ks if k <= SORT_SIZES[-1]])
+
+
+def triton_configs(device: torch.device, shape: Shape, backend: str) -> list[Config]:
     """Every configuration with which Triton may come to serve a shape, in a graph or outside one.
 
     Any of them compiles the row path too, which is all that a batch-invariant call needs.
@@ -78,7 +96,7 @@ def tile_configs(device: torch.device, shape: Shape, backend: str) -> list[TileC
     in_graph = wanted(backend) == "auto" and machine.stack(device).device_type == "npu"  # Then CANN steps aside.
     cases = (typical(device, key)._replace(capturing=in_graph) for key in all_keys(shape))
     configs = dict.fromkeys(_choose(case, backend, folder).config for case in cases)
-    return [config for config in configs if isinstance(config, TileConfig)]
+    return [config for config in configs if isinstance(config, Config)]
 
 
 def wanted(backend: str) -> str:
@@ -134,7 +152,7 @@ def _choose(case: Case, backend: str, folder: Path) -> Decision:
 def _unsuitable(name: str, case: Case) -> str | None:
     """Why "auto" passes over a backend, even if it could run."""
     device_type = machine.stack(case.device).device_type
-    if name == "cann" and device_type != "npu":
+    if name == "cann" and not case.key.shape.indexer and device_type != "npu":
         return f"it needs an NPU, and the tensors are on {case.device}"
     if name == "triton" and device_type == "cpu":
         return "here it only runs in Triton's interpreter, which is slow"

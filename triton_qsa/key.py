@@ -1,12 +1,15 @@
 """The classes of calls that are tuned and dispatched alike. Importing this needs no torch."""
 
 from functools import lru_cache
+from itertools import product
 from math import inf, log2
 from typing import Literal, NamedTuple
 
-Op = Literal["block_sparse_attention", "sparse_attention"]
+Op = Literal["block_sparse_attention", "sparse_attention", "select_blocks", "select_paged_blocks"]
 BLOCK_OP: Op = "block_sparse_attention"
 TOKEN_OP: Op = "sparse_attention"
+SELECT_OP: Op = "select_blocks"
+PAGED_SELECT_OP: Op = "select_paged_blocks"
 
 # A size goes into the first bucket that holds it, or else the last.
 ROWS = tuple(2**n for n in range(14))
@@ -23,13 +26,20 @@ class Shape(NamedTuple):
     kv_heads: int
     dim: int = 256
     dtype: str = "bfloat16"
+    indexer: bool = False  # Of the selection ops, which have one key head, and not of attention.
 
     @property
     def group(self) -> int:
         return self.q_heads // self.kv_heads
 
     def __str__(self) -> str:
-        return "({},{}) heads of {} in {}".format(*self)
+        return (
+            f"the {self.label} indexer in {self.dtype}" if self.indexer else "({},{}) heads of {} in {}".format(*self)
+        )
+
+    @property
+    def label(self) -> str:
+        return f"{self.q_heads}x{self.dim}" if self.indexer else f"({self.q_heads},{self.kv_heads})"
 
 
 class Key(NamedTuple):
@@ -37,7 +47,7 @@ class Key(NamedTuple):
     shape: Shape
     rows: int
     width: int  # Slots in a row, without its tail.
-    table_tokens: int  # The page table's width times the page size. The token op has none, and so 0.
+    table_tokens: int  # The page table's width times the page size. 0 for the token op, and 4 a key for the indexer.
 
     def distance(self, other: "Key") -> float:
         """In doublings of the sizes. It is infinite where one says nothing of the other."""
@@ -69,5 +79,16 @@ def key_of(shape: Shape, rows: int, width: int, table_tokens: int | None) -> Key
     return Key(BLOCK_OP, shape, *sizes, _bucket(table_tokens, TABLE_TOKENS))
 
 
+@lru_cache(maxsize=4096)
+def selection_key(shape: Shape, rows: int, top_k: int, keys: int, paged: bool) -> Key:
+    return key_of(shape, rows, 4 * top_k, 4 * keys)._replace(op=PAGED_SELECT_OP if paged else SELECT_OP)
+
+
 def all_keys(shape: Shape) -> list[Key]:
-    return [key_of(shape, rows, width, tokens) for rows in ROWS for width in WIDTHS for tokens in (None, *TABLE_TOKENS)]
+    if shape.indexer:
+        return [
+            Key(op, shape, *sizes)
+            for op in (SELECT_OP, PAGED_SELECT_OP)
+            for sizes in product(ROWS, WIDTHS, TABLE_TOKENS)
+        ]
+    return [key_of(shape, *sizes) for sizes in product(ROWS, WIDTHS, (None, *TABLE_TOKENS))]

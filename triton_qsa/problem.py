@@ -88,6 +88,22 @@ class Problem(NamedTuple):
         lse.masked_fill_(empty, -torch.inf).masked_fill_(outside, torch.nan)
 
 
+class Scoring(NamedTuple):
+    """A call of the indexer. `q` is [rows, heads, dim], and `keys` [keys, dim] or [pages, page_size, dim]."""
+
+    q: Tensor
+    keys: Tensor
+    page_table: Tensor | None
+    firsts: Tensor  # Each row's start, or with a page table its request.
+    lasts: Tensor  # Its end, or its length.
+    top_k: int
+
+    @property
+    def longest(self) -> int:
+        """The most keys that a row can have."""
+        return len(self.keys) if self.page_table is None else self.page_table.shape[1] * self.keys.shape[1]
+
+
 def new_result(q: Tensor) -> tuple[Tensor, Tensor]:
     """An unwritten output and LSE."""
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
@@ -98,8 +114,9 @@ class Case(NamedTuple):
 
     device: torch.device
     key: Key
-    width: int
-    pool_slots: int
+    width: int  # For the indexer, `top_k`.
+    pool_slots: int  # For the indexer, the keys, or all that its page table has room for.
     dense_dim: bool  # Whether both caches have a stride of 1 in their last dimension.
     capturing: bool
     batch_invariant: bool
+    key_page: int = 0  # The page size of the indexer's paged form.

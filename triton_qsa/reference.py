@@ -78,3 +78,21 @@ def mismatch(result: Sequence[Tensor], expected: tuple[Tensor, Tensor]) -> str |
     if lse and not torch.allclose(lse[0], expected[1], atol=LSE_ATOL, rtol=1e-5, equal_nan=True):
         return f"the LSE is off by more than {LSE_ATOL}"
     return None
+
+
+def index_scores(index_q: Tensor, keys: Tensor) -> Tensor:
+    """Of one row's [heads, dim] for [keys, 1, dim]."""
+    return (keys[:, 0].cpu().double() @ index_q.cpu().double().T).relu().sum(1)
+
+
+def select(index_q: Tensor, index_k: Tensor, starts: list[int], ends: list[int], top_k: int) -> list[list[int]]:
+    """Each row's best keys. Only a range that fits `top_k` keeps a key whose score is NaN."""
+    rows, index_k = [], index_k.cpu().double()
+    for query, start, end in zip(index_q, starts, ends, strict=True):
+        scores = index_scores(query, index_k[start : max(end, 0)] if start >= 0 else index_k[:0])
+        chosen = torch.arange(len(scores))
+        if len(scores) > top_k:
+            chosen = scores.sort(descending=True, stable=True).indices
+            chosen = chosen[~scores[chosen].isnan()][:top_k]
+        rows.append(sorted(chosen.tolist()) + [-1] * (top_k - len(chosen)))
+    return rows

@@ -112,10 +112,14 @@ def _record(call: Call, problem: Problem, config: TileConfig, cores: int) -> tup
     call.launches.clear()
     with patch("triton_qsa.kernels.target.cores", return_value=cores):
         done = attend(problem, config)[2]
-    for launch in call.launches:
+    return checked(call.launches), done
+
+
+def checked(launches: list[Launch]) -> list[Launch]:
+    for launch in launches:
         if faults := inspect_ir.faults(launch.compiled.log):
             raise LoweringError(f"{launch.kernel.__name__}: {faults[0]}")
-    return list(call.launches), done
+    return list(launches)
 
 
 @lru_cache(maxsize=16)
@@ -137,7 +141,7 @@ def _jobs(launch: Launch) -> int:
     return int(ceil(arguments["rows"] / arguments.get("tile_rows", 1)) * arguments.get("kv_heads", 1))
 
 
-def _misses(launch: Launch, programs: list[list[Core]], scale: float, pool_bytes: float) -> dict[str, float]:
+def misses(launch: Launch, programs: list[list[Core]], scale: float, pool_bytes: float) -> dict[str, float]:
     """For each tensor, the share of its traffic that is a first touch, and so goes to HBM."""
     traffic: Counter[str] = Counter()
     for event in (event for cores in programs for core in cores for event in core.trace if event[1] == "copy"):
@@ -169,28 +173,41 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, cautious: bool =
     for launch in whole:
         jobs, programs = runs[launch.kernel]
         share = launch.arguments["rows"] / len(rows)
-        misses = _misses(launch, programs, _jobs(launch) / jobs, pool_bytes * share)
-        usual, slow = (
-            [replay(cores, ns * soc.mhz / 1000, misses) for cores in programs if ns]
-            for ns in (rates.COPY_NS, cautious * rates.CAUTIOUS_COPY_NS)
-        )
+        missed = misses(launch, programs, _jobs(launch) / jobs, pool_bytes * share)
         if is_sample and launch.kernel.__name__ == "tile_kernel":  # Its jobs cost in proportion to their unions.
             work = next(chunks).repeat_interleave(call.heads[1])
             slowest = max(int(work[program :: launch.programs].sum()) for program in range(launch.programs))
-            to_us = slowest / (int(unions[sample].sum()) * call.heads[1]) / soc.mhz
-        elif is_sample:  # The slowest program has the most jobs, which are taken to be of the sample's mean cost.
-            to_us = ceil(_jobs(launch) / launch.programs) / jobs / soc.mhz
-        else:
-            usual, slow, to_us = nlargest(1, usual, _CYCLES), nlargest(1, slow, _CYCLES), 1 / soc.mhz
-        name = launch.kernel.__name__.removesuffix("_kernel")
-        busy = sum((timing.busy for timing in usual), Counter[str]())
-        cube, *vectors = (
-            sum(c for p, c in busy.items() if p.startswith(core)) for core in ("cube", "vector0", "vector1")
-        )
-        modelled = rates.LAUNCH_US + sum(timing.cycles for timing in usual) * to_us
-        result.modelled_us += modelled
-        result.slow_copy_us += cautious * rates.LAUNCH_US + sum(timing.cycles for timing in slow) * to_us
-        result.serial_us += rates.LAUNCH_US + (cube + max(vectors)) * to_us
-        result.kernels.update({name: modelled})
-        result.pipes.update({f"{name} {pipe}": cycles * to_us for pipe, cycles in busy.items()})
+            scale = slowest / (int(unions[sample].sum()) * call.heads[1])
+        else:  # The slowest program has the most jobs, which are taken to be of the sample's mean cost.
+            scale = ceil(_jobs(launch) / launch.programs) / jobs if is_sample else 1
+        add_launch(result, launch, programs, missed, soc, scale, slowest_only=not is_sample, cautious=cautious)
     return result
+
+
+def add_launch(
+    result: Estimate,
+    launch: Launch,
+    programs: list[list[Core]],
+    missed: dict[str, float],
+    soc: rates.Soc,
+    scale: float,
+    *,
+    slowest_only: bool,
+    cautious: bool = True,
+) -> None:
+    """Adds `scale` times the walked programs' time: the slowest's, or else all of theirs end to end."""
+    usual, slow = (
+        [replay(cores, ns * soc.mhz / 1000, missed) for cores in programs if ns]
+        for ns in (rates.COPY_NS, cautious * rates.CAUTIOUS_COPY_NS)
+    )
+    if slowest_only:
+        usual, slow = nlargest(1, usual, _CYCLES), nlargest(1, slow, _CYCLES)
+    name, to_us = launch.kernel.__name__.removesuffix("_kernel"), scale / soc.mhz
+    busy = sum((timing.busy for timing in usual), Counter[str]())
+    cube, *vectors = (sum(c for p, c in busy.items() if p.startswith(core)) for core in ("cube", "vector0", "vector1"))
+    modelled = rates.LAUNCH_US + sum(timing.cycles for timing in usual) * to_us
+    result.modelled_us += modelled
+    result.slow_copy_us += cautious * rates.LAUNCH_US + sum(timing.cycles for timing in slow) * to_us
+    result.serial_us += rates.LAUNCH_US + (cube + max(vectors)) * to_us
+    result.kernels.update({name: modelled})
+    result.pipes.update({f"{name} {pipe}": cycles * to_us for pipe, cycles in busy.items()})

@@ -5,6 +5,7 @@ from functools import cache
 from math import prod
 
 SPACES = {"ub": "UB", "cbuf": "L1", "cc": "L0C"}
+HAND_ORDERED_CUBES = ("tile_kernel_mix_aic", "select_kernel_mix_aic")
 LONGEST_SCALAR_LOOP = 64  # Elements. Index vectors of up to this length may be walked one by one.
 
 _MEMREF = r"memref<(?P<shape>(?:[\d?]+x)*)(?P<type>[a-z]+(?P<bits>\d+))\b.*?address_space<(?P<space>\w+)>>"
@@ -44,4 +45,7 @@ def faults(log: str) -> list[str]:
     for name, body in re.findall(r"func\.func @(\w+_mix_ai[cv])\((.*?)\n  }", log, re.DOTALL):
         if not ("sync_block_set" in body and "sync_block_wait" in body):
             found.append(f"{name} has lost its flags to the other core")
+        # The kernels that order their own cores have no flags for a value that the compiler itself passes across.
+        if name in HAND_ORDERED_CUBES and "newExtractLabel" in body:
+            found.append(f"{name} reads a vector core's scalar with no flag")
     return list(dict.fromkeys(found))

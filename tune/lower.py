@@ -9,18 +9,27 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
+from itertools import chain, islice, product
 from multiprocessing import get_context
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
-from triton_qsa.kernels.config import COMPILER_OPTIONS, DIMS, MAX_TILE_ROWS, SORT_SIZES, TileConfig, default_config
-from triton_qsa.kernels.warmup import warmup_problems
+from triton_qsa.kernels.config import (
+    COMPILER_OPTIONS,
+    DIMS,
+    MAX_TILE_ROWS,
+    SORT_SIZES,
+    Config,
+    TileConfig,
+    default_config,
+    default_for,
+)
+from triton_qsa.kernels.warmup import warmup_problems, warmup_scorings
 from triton_qsa.key import Shape, key_of
 from triton_qsa.machine import versions
-from triton_qsa.problem import Problem
+from triton_qsa.problem import Problem, Scoring
 from triton_qsa.tuning import lookup, table
 from triton_qsa.tuning.search import axes
 from tune import inspect_ir
@@ -64,6 +73,27 @@ def calls(soc: str, quick: bool) -> Iterator[tuple[Problem, TileConfig]]:
         yield from warm(Shape(group, 1), index_types=index_types, top_ks=SORT_SIZES)
 
 
+def scorings(soc: str, quick: bool) -> Iterator[tuple[Scoring, Config]]:
+    """The same for the indexer. Its heads are no part of a specialisation."""
+    device_type = "cuda" if soc == GPU else "npu"
+    usual = Shape(4, 1, 128, indexer=True)
+    default = default_for(usual, device_type)
+
+    def warm(
+        shape: Shape = usual, config: Config = default, index_type: torch.dtype = torch.int32, top_k: int = 512
+    ) -> Iterator[tuple[Scoring, Config]]:
+        return product(warmup_scorings(shape, index_type, torch.device("meta"), [top_k]), [config])
+
+    yield from warm()
+    if quick:
+        return
+    yield from warm(usual._replace(dim=256), top_k=2048)
+    if soc != GPU:
+        yield from islice(warm(usual._replace(dim=64, dtype="float16"), index_type=torch.int64, top_k=1024), 1, 2)
+        for name, value in tuned_options():
+            yield from islice(warm(config=replace(default, **{name: value})), value is not None)
+
+
 def tuned_options() -> list[tuple[str, Any]]:
     """Those that `triton-qsa tune` tries on Ascend. It can't see that one has cost a kernel its flags."""
     fields = axes(key_of(Shape(12, 1), 1, 1, None), "npu")
@@ -82,7 +112,17 @@ def shipped_configs(soc: str) -> dict[Shape, list[TileConfig]]:
 
 def _describe(launch: Launch) -> str:
     """The constants and the users' dtypes that set a specialisation apart."""
-    users = ("out", "block_indices", "token_slots", "indices", "page_table", "given_requests", "given_positions")
+    users = (
+        "out",
+        "block_indices",
+        "token_slots",
+        "indices",
+        "page_table",
+        "given_requests",
+        "given_positions",
+        "firsts",
+        "k_cache",
+    )
     arguments: dict[str, Any] = launch.arguments
     dtypes = [str(arguments[name].dtype).removeprefix("torch.") for name in users if arguments.get(name) is not None]
     shown = [
@@ -106,9 +146,11 @@ def lower(soc: str, quick: bool) -> tuple[int, int]:
     verdicts: dict[int | str, bool] = {}
     with standin_device(soc) as launches:
         from triton_qsa.kernels.launch import attend
+        from triton_qsa.kernels.launch_select import select
 
-        for call in calls(soc, quick):
-            attend(*call)
+        launchers: dict[type, Any] = {Problem: attend, Scoring: select}
+        for inputs, config in chain(scorings(soc, quick), calls(soc, quick)):
+            launchers[type(inputs)](inputs, config)
             for launch in launches:
                 name = f"{launch.kernel.__name__:17} {_describe(launch):60}"
                 key = id(launch.compiled) if launch.compiled.binary else name

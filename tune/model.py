@@ -5,21 +5,28 @@ import json
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from statistics import geometric_mean
 from typing import Any
 
+import torch
+
 from triton_qsa.bench.catalogue import PAGE_SIZE, add_inputs, new_file
-from triton_qsa.bench.workloads import chosen_inputs, mean_context, valid_slots
-from triton_qsa.key import BLOCK_OP, TOKEN_OP, Shape, key_of
+from triton_qsa.bench.indexer import IndexInputs
+from triton_qsa.bench.layer import print_layers
+from triton_qsa.bench.workloads import chosen_inputs, is_decode, mean_context, valid_slots
+from triton_qsa.kernels.config import SelectConfig, TileConfig
+from triton_qsa.key import BLOCK_OP, TOKEN_OP, Shape, key_of, selection_key
 from triton_qsa.tuning.lookup import first_config
 from tune.estimate import Call, estimate
+from tune.estimate_selection import cube_floor_us, estimate_plain, estimate_selection
 from tune.schedule.rates import SOCS
 from tune.standin_device import standin_device, standin_stack
 
 OPS = BLOCK_OP, TOKEN_OP
 PACKED_CANN_US = 3.17  # Per row and KV head at 2,048 slots, as profiled by Huawei on 20 cores.
+PLANNING = ("prepare", "block_keys", "slot_keys", "union")
 FIGURES = ("modelled_us", "serial_us", "slow_copy_us")
 
 
@@ -31,25 +38,78 @@ def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
                 table_tokens = blocks.page_table.shape[1] * PAGE_SIZE if op == BLOCK_OP else None
                 key = key_of(Shape(*heads), len(blocks.positions), blocks.width, table_tokens)
                 config = first_config(key, standin_stack(args.soc))
+                assert isinstance(config, TileConfig)
                 result = estimate(Call(launches, op, blocks, heads, scattered), config, SOCS[args.soc])
                 baseline = PACKED_CANN_US * heads[1] * valid_slots(blocks) / 2048
-                case = {"op": op, "soc": args.soc, "workload": name, "q_heads": heads[0], "kv_heads": heads[1]}
+                case = {
+                    "op": op,
+                    "soc": args.soc,
+                    "workload": name,
+                    "shape": key.shape.label,
+                    "q_heads": heads[0],
+                    "kv_heads": heads[1],
+                }
                 size = {"rows": len(blocks.positions), "context": mean_context(blocks)}
                 records.append(case | size | {"baseline_us": baseline} | vars(result))
                 print(_line(records[-1], args.pipes), flush=True)
     return records
 
 
+def model_selection(args: argparse.Namespace) -> list[dict[str, Any]]:
+    records, soc = [], SOCS[args.soc]
+    with standin_device(args.soc) as launches:
+        for name, blocks, scattered in chosen_inputs(args):
+            for shape in (Shape(heads, 1, dim, indexer=True) for heads, dim in args.indexer if not scattered):
+                rows, top_k, paged = *blocks.indices.shape, is_decode(blocks)
+                inputs = IndexInputs(blocks.request_ids, blocks.positions, shape, top_k, torch.device("cpu"), paged)
+                key = selection_key(shape, rows, top_k, int(blocks.positions.max()) // 4, paged)
+                config = first_config(key, standin_stack(args.soc))
+                assert isinstance(config, SelectConfig)
+                case = {"op": key.op, "soc": args.soc, "workload": name, "shape": shape.label}
+                size = {"q_heads": shape.q_heads, "kv_heads": 1, "rows": rows, "context": mean_context(blocks)}
+                baselines = {"baseline_us": None, "cube_floor_us": cube_floor_us(inputs, soc)}
+                if not paged:
+                    plain = estimate_plain(launches, inputs, soc)
+                    baselines |= {f"baseline_{figure}": getattr(plain, figure) for figure in FIGURES[1:]}
+                    baselines["baseline_us"] = plain.modelled_us
+                records.append(case | size | baselines | vars(estimate_selection(launches, inputs, config, soc)))
+                print(_line(records[-1], args.pipes), flush=True)
+    return records
+
+
+def _ratio(record: dict[str, Any], figure: str) -> float:
+    """A baseline that is itself modelled has cautious figures too."""
+    return float(record.get(f"baseline_{figure}", record["baseline_us"]) / record[figure])
+
+
+def _planning_us(record: dict[str, Any]) -> float:
+    return float(sum(us for kernel, us in record["kernels"].items() if kernel in PLANNING))
+
+
 def _line(record: dict[str, Any], pipes: int) -> str:
-    heads = "({q_heads},{kv_heads})".format(**record)
-    ratios = "".join(f"{record['baseline_us'] / record[figure]:8.2f}" for figure in FIGURES)
+    ratios = "".join(f"{_ratio(record, figure):8.2f}" if record["baseline_us"] else f"{'-':>8}" for figure in FIGURES)
     total = record["modelled_us"]
-    plan = sum(us for kernel, us in record["kernels"].items() if kernel not in ("tile", "row")) / total
     pipes_once = {pipe: us for pipe, us in record["pipes"].items() if "vector1" not in pipe}
     busiest = sorted(pipes_once, key=pipes_once.__getitem__, reverse=True)[:pipes]
     shares = ", ".join(f"{pipe.replace('vector0', 'vector')} {pipes_once[pipe] / total:.0%}" for pipe in busiest)
-    case = f"{record['op']:23}{record['workload']:13} {heads:7}"
-    return f"{case}{total:11.0f}{ratios}{record['tile_share']:7.0%}{plan:6.0%}  {shares}"
+    case = f"{record['op']:23}{record['workload']:13} {record['shape']:7}{total:11.0f}{ratios}"
+    if "cube_floor_us" in record:
+        return f"{case}{'':13}  {shares}; the cube's floor is {record['cube_floor_us'] / total:.0%} of it"
+    return f"{case}{record['tile_share']:7.0%}{_planning_us(record) / total:6.0%}  {shares}"
+
+
+def _print_layers(records: list[dict[str, Any]]) -> None:
+    layers = {
+        (own["workload"], own["shape"], rest["shape"]): (
+            own["modelled_us"],
+            _planning_us(rest),
+            rest["modelled_us"] - _planning_us(rest),
+        )
+        for own, rest in product(records, records)
+        if "cube_floor_us" in own and rest["op"] == BLOCK_OP and own["workload"] == rest["workload"]
+    }
+    if layers:
+        print_layers("modelled", layers)
 
 
 def main() -> int:
@@ -62,18 +122,23 @@ def main() -> int:
     args = parser.parse_args()
 
     print(f"Modelled for {args.soc}. The three ratios are packed CANN's time, measured on a 910B4, over ours.")
+    if args.indexer:
+        print("For the indexer, they are the modelled time of writing all the scores and sorting them, over ours.")
     print(
         f"{'op':23}{'workload':14}{'heads':7}modelled us   ratio  serial  250 ns  tiled  plan  busiest pipes",
         flush=True,
     )
     os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
     with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
-        by_op = list(pool.map(partial(model, args), args.op))
-    for records in filter(None, by_op):
-        ratios = [[record["baseline_us"] / record[figure] for record in records] for figure in FIGURES]
+        jobs = [pool.submit(model, args, op) for op in args.op]
+        jobs += [pool.submit(model_selection, args)] if args.indexer else []
+        by_op = [job.result() for job in jobs]
+    for records in filter(None, ([record for record in own if record["baseline_us"]] for own in by_op)):
+        ratios = [[_ratio(record, figure) for record in records] for figure in FIGURES]
         means = "{:.2f}x (serial {:.2f}x; at 250 ns a copy {:.2f}x)".format(*map(geometric_mean, ratios))
         print(f"{records[0]['op']}: modelled geometric mean {means}, least {min(ratios[0]):.2f}x")
     records = [record for records in by_op for record in records]
+    _print_layers(records)
     if args.json:
         args.json.write_text(json.dumps(records, indent=1))
     if args.plot:

@@ -9,9 +9,10 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from typing import TypeGuard
 
 from triton_qsa.bench.catalogue import SHIPPED_SHAPES, heads, positive
-from triton_qsa.kernels.config import TileConfig, default_config
+from triton_qsa.kernels.config import Config, TileConfig, default_config
 from triton_qsa.key import BLOCK_OP, Key, Shape
 from triton_qsa.tuning import lookup, table
 from triton_qsa.tuning.search import Search, changes
@@ -27,8 +28,10 @@ FEW_ROWS = 32
 NOTE = "Made by `python -m tune.tables`. Every time is modelled; nothing here has run on an NPU."
 
 
-def _worth_modelling(config: TileConfig, search: Search) -> bool:
+def _worth_modelling(config: Config, search: Search) -> TypeGuard[TileConfig]:
     """The model has nothing to say of compiler options. It never favours the row path, nor small tiles in prefill."""
+    assert isinstance(config, TileConfig)
+    assert isinstance(search.base, TileConfig)
     changed = set(changes(config, search.base))
     if search.key.rows <= FEW_ROWS:
         return config.queries > 0 and changed <= {"queries", "segment"}

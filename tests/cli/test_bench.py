@@ -1,17 +1,21 @@
 import json
+import re
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from triton.runtime.jit import KernelInterface
 
-from tests.support import batch
+from tests.support import DEVICE, batch
 from triton_qsa import reference, sparse_attention
 from triton_qsa.bench import contenders
-from triton_qsa.bench.measure import measure
+from triton_qsa.bench.indexer import IndexInputs, Unordered
+from triton_qsa.bench.measure import measure, planning_us
 from triton_qsa.bench.workloads import Inputs
 from triton_qsa.cli import bench, main
+from triton_qsa.key import Shape
 
 QUICK = ["bench", "--heads", "3,1", "--runs", "2"]
 
@@ -43,7 +47,7 @@ def test_runs_a_users_selections_and_keeps_their_names_as_text(window, capsys):
 
 def test_a_wrong_contender_is_not_timed_and_a_missing_one_is_named(window, monkeypatch, capsys):
     field = {"wrong": lambda inputs: lambda: inputs.batch.q, "absent": lambda _: __import__("no_such_peer")}
-    monkeypatch.setattr(bench, "contenders", lambda _: field)
+    monkeypatch.setattr(bench, "contenders", lambda *_: field)
     assert main([*QUICK, "--selections", str(window)]) == 1
     report = capsys.readouterr().out
     assert "wrong failed: WrongResultError: the output is outside" in report
@@ -122,3 +126,34 @@ def test_a_wrong_row_outside_the_sample_is_caught():
     assert inputs.mismatch([out]) is None
     out[1, 0] *= 1.05
     assert inputs.mismatch([out]) == "row 1 differs from the torch backend's"
+
+
+def test_a_layer_shows_the_selection_beside_its_peer_and_the_attention(tmp_path, capsys):
+    options = "--heads", "2,1", "--indexer", "4,64", "--workload", "serving", "decode-16x4", "--runs", "1"
+    assert main(["bench", *options, "--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")]) == 0
+    records = json.loads((tmp_path / "out.json").read_text())["records"]
+    timed = [
+        r["contender"] for r in records if r["shape"] == "4x64" and "p50_us" in r and "SGLang" not in r["contender"]
+    ]
+    assert [name.split(" ", 1)[1] for name in timed] == ["select op", "and topk"] * 2
+    assert re.search(r"serving +4x64 +\(2,1\) +\d+ \(\d+%\) .* \d+ \(\d+%\)", capsys.readouterr().out)
+
+
+def test_planning_is_timed_without_the_attention(monkeypatch):
+    launched, launch = [], KernelInterface.__getitem__
+    monkeypatch.setattr(
+        KernelInterface, "__getitem__", lambda k, grid: launched.append(k.fn.__name__) or launch(k, grid)
+    )
+    assert planning_us(Inputs(batch((100, 9))), 1) > 0
+    assert launched == ["prepare_kernel", "block_keys_kernel", "union_kernel"]
+
+
+def test_a_wrong_selection_is_caught_in_any_row():
+    rows = torch.zeros(200, dtype=torch.int32), torch.arange(300, 500)
+    inputs = IndexInputs(*rows, Shape(4, 1, 64, indexer=True), 16, DEVICE, False)
+    right = inputs.call("torch")()
+    assert (inputs.mismatch([right]), inputs.mismatch(Unordered(right.flip(1)))) == (None, None)
+    assert inputs.mismatch(Unordered(right.roll(1, 0))) == "it doesn't select the best keys"
+    assert inputs.mismatch([right.flip(1)]) == "the selection isn't the reference's"
+    right[1, 0] += 1
+    assert inputs.mismatch([right]) == "row 1 differs from the torch backend's"

@@ -1,5 +1,6 @@
 """transformers' own indexer and eager attention are the oracle here."""
 
+import sys
 from copy import deepcopy
 
 import pytest
@@ -8,6 +9,7 @@ import transformers
 
 from tests.integrations.tiny_models import FAMILIES, tiny_model
 from tests.support import DEVICE
+from triton_qsa import block_sparse_attention, select_blocks
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.integrations.transformers import register
 from triton_qsa.reference import relative_l2
@@ -81,3 +83,30 @@ def test_another_model_and_dropout_are_refused():
         bert(torch.ones(1, 3, dtype=torch.long))
     with pytest.raises(ValueError, match=r"has no dropout, but it is 0\.1"):
         both(tiny_model("Qwen4", attention_dropout=0.1))[1].train()(**prompts((0, 30)))
+
+
+def test_our_selection_and_attention_match_transformers_own_past_the_budget(monkeypatch):
+    model, seen = both(tiny_model("Qwen4", indexer_n_heads=16))[0], {}
+    module, matmul = sys.modules[type(model).__module__], torch.matmul
+    eager = module.eager_attention_forward
+
+    def watched_matmul(a, b):
+        if a.shape[2] == 16 and a.dtype == torch.float32 and b.shape[1] == 1:
+            seen["index"] = a[0].half(), b[0, 0].T[:, None].half().contiguous()
+        return matmul(a, b)
+
+    def watched_attention(*args, **kwargs):
+        result = eager(*args, **kwargs)
+        seen.update(qkv=[x[0].transpose(0, 1) for x in args[1:4]], tokens=kwargs["indices"][0], out=result[0][0])
+        return result
+
+    monkeypatch.setattr(torch, "matmul", watched_matmul)
+    monkeypatch.setattr(module, "eager_attention_forward", watched_attention)
+    model(**prompts((0, 64), length=64))
+
+    positions, zeros = torch.arange(64, device=DEVICE), torch.zeros(64, dtype=torch.int32, device=DEVICE)
+    blocks = select_blocks(*seen["index"], zeros, (positions + 1) // 4, top_k=4)
+    assert torch.equal(blocks[15:], (seen["tokens"][15:, :16:4] // 4).sort().values.int())
+    q, k, v = seen["qkv"]
+    out = block_sparse_attention(q, k[None], v[None], blocks, zeros[:1, None], zeros, positions)
+    assert relative_l2(out, seen["out"].double().cpu()) < 0.003

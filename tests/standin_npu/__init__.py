@@ -40,7 +40,7 @@ class StandinNpu:
 
     def install(self, monkeypatch):
         real_run, real_warmup, real_cann = triton.run, triton.warmup, cann.run
-        self.calls = []
+        self.calls, real_select = [], triton.select
 
         @lru_cache(maxsize=4)
         def interpret(config, op, q):  # Timed repeats needn't wait for the interpreter. `q` counts by identity.
@@ -57,6 +57,14 @@ class StandinNpu:
             for fault in self._matches(self.faults, config):
                 out = getattr(self, fault)(out, problem) if fault != "no_compile" else out
             return out, lse
+
+        def select(scoring, config):
+            config = triton._forced.get() or config
+            out = real_select(scoring, config)
+            if not self.compiling:
+                self._note("run", config)
+                self.now_us += 100 * torch.tensor(self._matches(self.factors, config)).prod().item()
+            return out.flip(1) if "wrong" in self._matches(self.faults, config) else out
 
         def warmup(shape, device, config, *rest):
             self._note("compile", config)
@@ -85,6 +93,7 @@ class StandinNpu:
         monkeypatch.setattr(machine, "stack", lambda _: machine.Stack(self.soc, self.cann, self.triton))
         monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: self.now_us / 1e6))
         monkeypatch.setattr(triton, "run", run)
+        monkeypatch.setattr(triton, "select", select)
         monkeypatch.setattr(triton, "warmup", warmup)
         monkeypatch.setattr(cann, "run", run_cann)
         monkeypatch.setitem(contenders.PEERS["npu"], "sgl_kernel_npu attention", peer)

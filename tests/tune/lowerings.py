@@ -1,6 +1,7 @@
 """Lowers and runs the kernels of test_lowered.py, which needs a process of its own, and prints the findings as JSON."""
 
 import json
+from itertools import product
 from unittest.mock import patch
 
 import torch
@@ -9,13 +10,17 @@ from msgspec.structs import replace
 import triton_qsa
 from triton_qsa import reference
 from triton_qsa.bench.catalogue import Request
-from triton_qsa.bench.workloads import make_batch
+from triton_qsa.bench.indexer import IndexInputs
+from triton_qsa.bench.workloads import make_batch, request_rows
 from triton_qsa.kernels.config import default_config
+from triton_qsa.key import Shape
 from triton_qsa.problem import Blocks, Problem, TokenSlots
 from tune import inspect_ir
 from tune.schedule.execute import execute
 from tune.schedule.timing import replay
 from tune.standin_device import standin_device, standin_stack
+
+CPU = torch.device("cpu")
 
 with standin_device("Ascend910_9362") as launches:
     import triton
@@ -104,6 +109,27 @@ with standin_device("Ascend910_9362") as launches:
             verdict = [reference.mismatch(result, expected), float(done.float().mean())]
             findings["scheduled"][f"{name}, {type(selection).__name__}"] = verdict
 
+    # The indexer likewise: ties, three segments, splits and pages.
+    findings["selected"], shape = {}, Shape(4, 1, 128, indexer=True)
+    for name, paged, cores, top_k in ("packed", False, 1, 512), ("split", False, 20, 100), ("paged", True, 20, 512):
+        inputs = IndexInputs(*request_rows([Request(70_000, 3), Request(9, 1)]), shape, top_k, CPU, paged)
+        inputs.packed[0][1, :, 1:] = 0
+        launches.clear()
+        with (
+            patch("triton_qsa.backends.triton.decline", return_value=None),
+            patch("triton_qsa.kernels.target.cores", return_value=cores),
+        ):
+            out = inputs.call("triton")()
+        for launch in launches:
+            execute(launch)
+        findings["selected"][name] = [torch.equal(out, inputs.call("torch")()), len(launches)]
+
+    with patch("triton_qsa.backends.triton.decline", return_value=None):
+        warm = specialisations(lambda: triton_qsa.warmup_indexer(4, 128, device="cpu", backend="triton"))
+        for (prefix, rows), paged in product([(5, 1), (4000, 17), (90_000, 1), (33_000, 300)], (False, True)):
+            inputs = IndexInputs(*request_rows([Request(prefix, rows)] * 2), shape, 512, CPU, paged)
+            findings["compilations"]["after it"] += len(specialisations(inputs.call("triton")) - warm)
+
     # Work that can be counted by hand.
     @triton.jit
     def product(a, b, c):
@@ -116,7 +142,7 @@ with standin_device("Ascend910_9362") as launches:
 
     @triton.jit
     def scan(x, y):
-        tl.store(y + tl.arange(0, 64), tl.cumsum(tl.load(x + tl.arange(0, 64)), 0))
+        tl.store(y + tl.arange(0, 64), tl.cumprod(tl.load(x + tl.arange(0, 64)), 0))
 
     x, y, half = torch.ones(2**16), torch.zeros(2**16), torch.ones(4096, dtype=torch.bfloat16)
     findings["work"] = {}

@@ -48,6 +48,10 @@ def test_the_scheduled_ir_computes_the_right_result(lowered, selection, case, ti
     assert lowered["scheduled"][f"{case}, {selection}"] == [None, tiled]
 
 
+def test_the_indexers_scheduled_ir_selects_the_right_blocks(lowered):
+    assert lowered["selected"] == {"packed": [True, 2], "split": [True, 3], "paged": [True, 3]}
+
+
 def test_model_counts_copies(lowered):
     load, store = 32768 / 110, 32768 / 50
     for buffers in ("one buffer", "two buffers"):
@@ -71,5 +75,5 @@ def test_model_counts_vector_and_cube_work(lowered):
 
 
 def test_model_refuses_what_it_cannot_account_for(lowered):
-    assert "the model doesn't know vcumsum" in lowered["work"]["unknown"]
+    assert "the model doesn't know vcumprod" in lowered["work"]["unknown"]
     assert "outside x" in lowered["work"]["out of bounds"]

@@ -46,15 +46,20 @@ def test_models_each_window_of_a_file(tmp_path):
     blocks = np.tile(np.arange(0, 256, 2), (200, 1))
     np.savez(tmp_path / "own.npz", ctx9000_blocks=blocks, ctx9000_positions=np.arange(9000, 9200))
     options = "--op", "block_sparse_attention", "--heads", "12,1", "--selections", "own.npz", "--json", "out.json"
+    options += "--indexer", "4,128"
     options = [str(tmp_path / option) if "." in option else option for option in options]
     subprocess.check_call([sys.executable, "-m", "tune.model", *options])
-    (record,) = json.loads((tmp_path / "out.json").read_text())
+    record, selection = json.loads((tmp_path / "out.json").read_text())
     assert (record["op"], record["soc"], record["workload"]) == ("block_sparse_attention", "Ascend910_9362", "ctx9000")
     assert (record["q_heads"], record["kv_heads"], record["tile_share"]) == (12, 1, 1)
     assert record["baseline_us"] == pytest.approx(3.17 * 200 * 513.5 / 2048)
     # Each of 20 cores has one tile, of 128 blocks and its tails: nine steps, of both products and the mask's.
     assert record["pipes"]["tile cube M"] == pytest.approx((10 * (512 + 32) + 9 * 512) / 1500)
     assert 5 * 10 < record["modelled_us"] < min(record["serial_us"], record["slow_copy_us"])
+    # Each core has one tile there too, of nine steps of 256 keys.
+    assert selection["pipes"]["select cube M"] == pytest.approx(9 * 64 * 256 * 128 / 16**3 / 1500)
+    assert selection["cube_floor_us"] == pytest.approx(200 * 2274.75 * 4 * 128 / 16**3 / 20 / 1500, rel=1e-3)
+    assert selection["baseline_us"] > selection["cube_floor_us"]
 
 
 @pytest.mark.skipif(not list(metadata.distributions(name="triton-ascend")), reason="needs triton-ascend")

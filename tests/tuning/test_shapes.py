@@ -42,3 +42,8 @@ def test_a_model_that_cannot_be_tuned_is_explained(tmp_path, content, tp, messag
 def test_tp_needs_a_model():
     with pytest.raises(SystemExit, match="--tp needs --model"):
         main(["tune", "--tp", "2"])
+
+
+def test_a_models_indexer_is_covered_too(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TEXT | {"indexer_n_heads": 4, "indexer_head_dim": 128}))
+    assert read_model(tmp_path, 2)[0] == [Shape(12, 1), Shape(4, 1, 128, indexer=True)]

@@ -1,15 +1,19 @@
 """`triton-qsa tune` on the stand-in for an NPU, in one process. test_processes.py has the real workers."""
 
+import importlib
 import json
 import re
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.support import DEVICE, ON_CPU, batch, restart
-from triton_qsa import explain, machine
+from triton_qsa import dispatch, explain, machine
+from triton_qsa.bench.indexer import INDEXER_PEERS
 from triton_qsa.cli import main
 from triton_qsa.kernels.config import default_config
+from triton_qsa.problem import Scoring
 from triton_qsa.tuning import lookup, search, table, trials
 
 TUNE = ["tune", "--heads", "2,1", "--dim", "64", "--jobs", "1", "--minutes", "30"]
@@ -93,6 +97,28 @@ def test_a_wrong_cann_op_neither_wins_nor_serves(npu, one_workload, capsys):
     assert winners() == [None, None]
     assert re.search("failed +- +failed +- +nothing passed", capsys.readouterr().out)
     assert decision().backend == "torch"
+
+
+def test_the_indexer_is_tuned_proved_and_dispatched_alike(npu, monkeypatch, capsys, caplog):
+    def chosen():
+        restart()
+        q, bounds = torch.zeros(12, 4, 64, dtype=torch.bfloat16), torch.zeros(12, dtype=torch.int32)
+        return dispatch.decide(dispatch.describe_scoring(Scoring(q, q[:, 0], None, bounds, bounds, 16)), "auto")
+
+    assert chosen().backend == "torch"
+    assert "Run `triton-qsa check --indexer 4,64 --dtype bfloat16`" in caplog.text
+    monkeypatch.setattr(search, "axes", lambda *_: {"segment": (2048, 4096, 8192)})
+    monkeypatch.setattr("triton_qsa.tuning.tasks.TIMED_RUNS", 3)
+    monkeypatch.setitem(INDEXER_PEERS, "einsum and topk", lambda _: importlib.import_module("none"))
+    npu.factors, npu.faults = {"segment=2048": 0.1, "segment=4096": 0.5}, {"segment=2048": "wrong"}
+    assert main(["tune", "--indexer", "4,64", "--jobs", "1"]) == 0
+    assert "Failed: 4x64 segment=2048: the selection isn't the reference's" in capsys.readouterr().out
+    entries = table.read(path()).entries
+    assert [(e.op, e.winner.selector.segment) for e in entries] == [
+        ("select_blocks", 4096),
+        ("select_paged_blocks", 4096),
+    ]
+    assert (chosen().config.segment, "user's table" in chosen().source) == (4096, True)
 
 
 def test_a_slow_candidate_is_dropped_early(npu, one_workload):

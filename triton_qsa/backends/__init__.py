@@ -1,4 +1,4 @@
-"""The ways to compute attention. Each module here is a `Backend`."""
+"""The ways to compute. Each module here is a `Backend`, and those that take the indexer have a `select` too."""
 
 from typing import Any, Protocol
 

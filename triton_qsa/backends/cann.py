@@ -27,6 +27,8 @@ class CannConfig:
 
 
 def decline(case: Case) -> str | None:
+    if case.key.shape.indexer:
+        return "it has attention only"
     if problem := machine.import_problem("torch_npu"):
         return problem
     if not hasattr(import_module("torch_npu"), "npu_sparse_flash_attention"):

@@ -1,16 +1,17 @@
-"""Attention in plain torch and fp32, on any device, with no sync."""
+"""Attention and the indexer in plain torch and fp32, on any device, with no sync."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from triton_qsa.problem import Case, Problem, new_result
+from triton_qsa.problem import Case, Problem, Scoring, new_result
 
 
 @dataclass(frozen=True)
 class TorchConfig:
-    chunk_elements: int = 2**23  # Of gathered K; V has as many.
+    chunk_elements: int = 2**23  # Of gathered K; V has as many. The indexer's products get half.
+    chunk_keys: int = 8192
 
 
 def decline(case: Case) -> str | None:
@@ -35,6 +36,46 @@ def run(problem: Problem, config: TorchConfig) -> tuple[Tensor, Tensor]:
         lse[rows] = scores.logsumexp(-1).flatten(1)
         problem.settle_edge_rows(out[rows], lse[rows], slots)
     return out, lse
+
+
+def select(scoring: Scoring, config: TorchConfig) -> Tensor:
+    """With no sync it can't know the ranges, so every row scores every key."""
+    q, keys, table, top_k, longest = scoring.q, scoring.keys, scoring.page_table, scoring.top_k, scoring.longest
+    firsts, lasts = scoring.firsts.long()[:, None], scoring.lasts.long()[:, None].clamp(0, longest)
+    starts = firsts.clamp(0, longest) if table is None else torch.zeros_like(firsts)
+    known = (firsts >= 0) & (firsts < (longest if table is None else len(table)))
+    lengths = torch.where(known, lasts - starts, 0).int()
+    starts, out = starts.int(), q.new_empty((len(q), top_k), dtype=torch.int32)
+
+    per_row = (min(config.chunk_keys, longest) + top_k) * max(q.shape[1], 4 if table is None else q.shape[2])
+    step = max(config.chunk_elements // 2 // per_row, 1)
+    for rows in (slice(start, start + step) for start in range(0, len(q), step)):
+        best, indices = q.new_empty((len(q[rows]), 0), dtype=torch.float32), out[rows, :0]
+        for first in range(0, longest, config.chunk_keys):
+            places = torch.arange(first, min(first + config.chunk_keys, longest), dtype=torch.int32, device=q.device)
+            if table is None:
+                chunk = keys[first : first + config.chunk_keys]
+            else:
+                pages = table[firsts[rows].clamp(0, len(table) - 1), places // keys.shape[1]]
+                chunk = keys[pages.clamp(0, len(keys) - 1), places % keys.shape[1]]
+            with torch.autocast(q.device.type, enabled=False):
+                scores = (q[rows].float() @ chunk.float().mT).relu_().sum(1)
+            own = places - starts[rows]
+            scores = torch.where(lengths[rows] <= top_k, 0, scores)
+            scores = torch.where((own >= 0) & (own < lengths[rows]) & (scores >= 0), scores, -1)
+            best, indices = _keep_best(torch.cat([best, scores], 1), torch.cat([indices, own], 1), top_k)
+        out[rows] = indices
+    return out
+
+
+def _keep_best(scores: Tensor, indices: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """The best that aren't negative, in their order, then -1. Of equals, the earlier wins."""
+    least = scores.topk(min(top_k, scores.shape[1]), sorted=False).values.amin(1, keepdim=True).clamp(min=0)
+    better, equal = scores > least, scores == least
+    kept = better | (equal & (equal.cumsum(1, dtype=torch.int32) <= top_k - better.sum(1, keepdim=True)))
+    places = torch.where(kept, kept.cumsum(1) - 1, top_k)
+    best, their_indices = (x.new_full((len(x), top_k + 1), -1).scatter_(1, places, x) for x in (scores, indices))
+    return best[:, :top_k], their_indices[:, :top_k]
 
 
 def _dense_float(x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SHIPPED_SHAPES = ((24, 2), (12, 1), (6, 1), (3, 1), (16, 2), (8, 1), (4, 1), (2, 1))  # (query heads, KV heads)
+INDEXER_SHAPES = ((4, 128), (4, 256), (16, 256))  # (heads, dim)
 PAGE_SIZE = 64
 
 
@@ -26,6 +27,8 @@ WORKLOADS = {
     "very-long": Workload((Request(253_952, 8_192),)),
     # Rows from 1 to 1,000 and prefixes from 0 to 30,000, evenly spread and out of step with each other.
     "mixed": Workload(tuple(Request(i * 13 % 32 * 30_000 // 31, 1 + i * 7 % 32 * 999 // 31) for i in range(32))),
+    "32k": Workload((Request(24_576, 8_192),)),
+    "1m": Workload((Request(1_040_384, 8_192),)),
     "unshared": Workload((Request(63_488, 2_048),), "uniform"),
     "scattered": Workload((Request(57_726, 7_810),), "scattered"),
     **{f"decode-{n}x{rows}": Workload((Request(32_768, rows),) * n) for n in (1, 16, 128) for rows in (1, 4)},
@@ -58,10 +61,17 @@ def heads(text: str) -> tuple[int, int]:
     return q_heads, kv_heads
 
 
+def indexer(text: str) -> tuple[int, int]:
+    index_heads, dim = map(positive, text.split(","))
+    return index_heads, dim
+
+
 def add_inputs(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--heads", nargs="+", type=heads, default=SHIPPED_SHAPES, metavar="Q,KV", help="default: the shipped shapes"
     )
+    layer = "add the selection by these indexers, such as 4,128, and show a whole layer"
+    parser.add_argument("--indexer", nargs="+", type=indexer, default=(), metavar="HEADS,DIM", help=layer)
     source = parser.add_mutually_exclusive_group()
     names = f"of {', '.join(WORKLOADS)}; default: the first five"
     source.add_argument("--workload", nargs="+", choices=WORKLOADS, default=PREFILL_GRID, metavar="NAME", help=names)

@@ -3,7 +3,7 @@
 A peer that isn't installed raises ImportError, and one that can't take the inputs raises ValueError.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from itertools import accumulate
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_qsa.bench.indexer import INDEXER_PEERS, SGLANGS_INDEXER, IndexInputs
 from triton_qsa.bench.workloads import Batch, Inputs
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
@@ -111,12 +112,18 @@ PEERS: dict[str, dict[str, Callable[[Inputs], Call]]] = {  # By device type.
     },
     "cuda": {"SGLang prefill": _sglang_prefill, "SGLang decode": _sglang_decode},
 }
-SGLANGS_OWN = ("sgl_kernel_npu attention", "SGLang prefill")  # What SGLang runs where its plugin doesn't.
+SGLANGS_OWN = ("sgl_kernel_npu attention", "SGLang prefill", SGLANGS_INDEXER)  # What it runs without our plugin.
 
 
-def contenders(device_type: str) -> dict[str, Callable[[Inputs], Call]]:
+def peers(device_type: str, indexer: bool) -> Mapping[str, Callable[[Any], Call]]:
+    return INDEXER_PEERS if indexer else PEERS.get(device_type, {})
+
+
+def contenders(device_type: str, indexer: bool = False) -> dict[str, Callable[[Any], Call]]:
     """Ours come first."""
     backend = "torch" if device_type == "cpu" else "triton"
+    if indexer:
+        return {f"{backend} select op": partial(IndexInputs.call, backend=backend), **peers(device_type, indexer)}
     ours = {f"{backend} block op": partial(_block_op, backend), f"{backend} token op": partial(_token_op, backend)}
     cann = {"packed CANN": partial(_token_op, "cann")} if device_type == "npu" else {}
-    return {**ours, **cann, **PEERS.get(device_type, {})}
+    return {**ours, **cann, **peers(device_type, indexer)}

@@ -1,8 +1,10 @@
 """Checks and times one call, by the host's clock, so that planning, packing, launches and syncs all count."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -12,8 +14,10 @@ from torch import Tensor
 
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.bench.catalogue import Request
+from triton_qsa.bench.indexer import IndexInputs
 from triton_qsa.bench.workloads import Inputs, make_batch
 from triton_qsa.ops.attention import block_sparse_attention
+from triton_qsa.ops.checks import INTEGERS
 
 
 class WrongResultError(Exception):
@@ -26,7 +30,9 @@ def poisoned_memory() -> AbstractContextManager[Any]:
 
     def poisoned(like: Tensor, *args: Any, **options: Any) -> Tensor:
         x = new_empty(like, *args, **options)
-        return x.fill_(torch.nan if x.is_floating_point() else 2**31 - 9) if type(x) is Tensor else x
+        if type(x) is not Tensor or not (x.is_floating_point() or x.dtype in INTEGERS):
+            return x
+        return x.fill_(torch.nan if x.is_floating_point() else 2**31 - 9)
 
     return patch.object(Tensor, "new_empty", poisoned)
 
@@ -50,8 +56,8 @@ def time_us(call: Callable[[], Any], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def measure(call: Callable[[], Any], inputs: Inputs, runs: int) -> dict[str, float | None]:
-    device = inputs.batch.q.device
+def measure(call: Callable[[], Any], inputs: Inputs | IndexInputs, runs: int) -> dict[str, float | None]:
+    device = inputs.device
     module = torch.get_device_module(device)
     result, tile_share = first_call(call)  # This one compiles.
     if fault := inputs.mismatch(result):
@@ -66,11 +72,17 @@ def measure(call: Callable[[], Any], inputs: Inputs, runs: int) -> dict[str, flo
         peak = (module.max_memory_allocated() - before) / 2**20
 
     p20, p50, p80 = np.percentile([time_us(call, device) for _ in range(runs)], [20, 50, 80]).tolist()
-
-    q, _, _, token_slots = inputs.slots
-    useful_flops = 4 * q.shape[1] * q.shape[2] * int((token_slots >= 0).sum())
-    return {"p20_us": p20, "p50_us": p50, "p80_us": p80, "tflops": useful_flops / p50 / 1e6, "peak_mib": peak,
+    return {"p20_us": p20, "p50_us": p50, "p80_us": p80, "tflops": inputs.useful_flops / p50 / 1e6, "peak_mib": peak,
             "tile_share": tile_share}  # fmt: skip
+
+
+def planning_us(inputs: Inputs, runs: int) -> float:
+    """The block op's median time when none of its attention kernels is launched."""
+    skipped: dict[object, Callable[..., None]] = defaultdict(lambda: lambda *_, **__: None)
+    kernels = dict.fromkeys(("tile_kernel", "fused_tile_kernel", "combine_kernel", "row_kernel"), skipped)
+    with patch.multiple("triton_qsa.kernels.launch", **kernels):  # type: ignore[call-overload]
+        call = partial(block_sparse_attention, *inputs.batch, backend="triton")
+        return float(np.median([time_us(call, inputs.device) for _ in range(runs)]))
 
 
 def dispatch_overhead_us(device: torch.device, calls: int = 5000) -> float:

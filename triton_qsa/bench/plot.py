@@ -11,7 +11,7 @@ def plot(records: list[dict[str, Any]], time: str, title: str, path: Path) -> No
     """One panel for each head shape and one line for each `contender`, of the microseconds per row in `time`."""
     panels: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
     for record in sorted((record for record in records if time in record), key=lambda record: record["context"]):
-        line = panels["({q_heads},{kv_heads})".format(**record)][record["contender"]]
+        line = panels[record["shape"]][record["contender"]]
         line.append((record["context"], record[time] / record["rows"]))
 
     columns = max(min(len(panels), 4), 1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton_qsa import reference
 from triton_qsa.bench.catalogue import PAGE_SIZE, WORKLOADS, Request
 from triton_qsa.bench.selections import read_windows, select
+from triton_qsa.kernels.tiling import DRAFT_ROWS
 from triton_qsa.ops.attention import sparse_attention
 from triton_qsa.problem import Blocks
 
@@ -35,13 +36,17 @@ class Batch(NamedTuple):
         return self.q, self.k_cache, self.v_cache, slots.to(self.block_indices.dtype)
 
 
+def sample_rows(rows: int) -> Tensor:
+    return torch.linspace(0, rows - 1, SAMPLED_ROWS).round().long().unique()
+
+
 class Inputs:
     """A batch in both ops' forms, with the reference's result for a sample of its rows."""
 
     def __init__(self, batch: Batch, scattered: bool = False) -> None:
-        self.batch, self.scattered = batch, scattered
+        self.batch, self.scattered, self.device = batch, scattered, batch.q.device
         q, k_cache, v_cache, token_slots = batch.as_slots()
-        rows = self.sampled_rows = torch.linspace(0, len(q) - 1, SAMPLED_ROWS).round().long().unique()
+        rows = self.sampled_rows = sample_rows(len(q))
         if scattered:
             token_slots = scatter(token_slots.cpu(), k_cache.shape[:2].numel()).to(q.device)
             listed = token_slots[rows].tolist()
@@ -49,6 +54,7 @@ class Inputs:
             selection = batch.block_indices[rows], batch.page_table, batch.request_ids[rows], batch.positions[rows]
             listed = reference.expand_blocks(*selection, k_cache.shape[1])
         self.slots = q, k_cache, v_cache, token_slots
+        self.useful_flops = 4 * q.shape[1] * q.shape[2] * int((token_slots >= 0).sum())
         self.expected = reference.attention(q[rows], k_cache, v_cache, listed)
         self._whole: Tensor | None = None
         if len(rows) < len(q):
@@ -73,10 +79,22 @@ def make_blocks(
     pages = [-(-(request.prefix + request.rows) // page_size) for request in requests]
     shuffled = torch.randperm(sum(pages), generator=generator, dtype=torch.int32)
     page_table = torch.nn.utils.rnn.pad_sequence(list(shuffled.split(pages)), batch_first=True, padding_value=-1)
+    request_ids, positions = request_rows(requests)
+    each = positions.split([request.rows for request in requests])
+    indices = torch.cat([select(own, top_k, generator, shared=shared) for own in each])
+    return Blocks(indices, page_table, request_ids, positions, 4)
+
+
+def request_rows(requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
+    """Each row's request and position."""
     positions = [torch.arange(request.prefix, request.prefix + request.rows) for request in requests]
-    request_ids = torch.cat([torch.full_like(own, index, dtype=torch.int32) for index, own in enumerate(positions)])
-    indices = torch.cat([select(own, top_k, generator, shared=shared) for own in positions])
-    return Blocks(indices, page_table, request_ids, torch.cat(positions), 4)
+    request_ids = [torch.full_like(own, index, dtype=torch.int32) for index, own in enumerate(positions)]
+    return torch.cat(request_ids), torch.cat(positions)
+
+
+def is_decode(blocks: Blocks) -> bool:
+    """Or verify. SGLang would use the indexer's paged form."""
+    return len(blocks.positions) <= DRAFT_ROWS * len(blocks.page_table)
 
 
 def page_window(indices: Tensor, positions: Tensor, copies: int = 1) -> Blocks:

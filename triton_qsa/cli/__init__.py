@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from triton_qsa import __version__
-from triton_qsa.bench.catalogue import add_inputs, heads, new_file, positive, positive_float
+from triton_qsa.bench.catalogue import add_inputs, heads, indexer, new_file, positive, positive_float
 
 INTERRUPTED = 130
 
@@ -16,6 +16,7 @@ def add_shapes(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--heads", nargs="+", type=heads, metavar="Q,KV", help="default: the shipped shapes")
     source.add_argument("--model", type=Path, metavar="PATH", help="a model's folder or config.json, for its shape")
+    parser.add_argument("--indexer", nargs="+", type=indexer, metavar="HEADS,DIM", help="default: the shipped ones")
     parser.add_argument("--tp", type=positive, metavar="N", help="attention's tensor-parallel size (default: 1)")
     parser.add_argument("--dim", type=positive, metavar="N", help="the head dimension (default: the model's, or 256)")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: the model's, or bfloat16")

@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 from importlib import import_module
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,20 +14,24 @@ from rich.text import Text
 
 from triton_qsa import machine
 from triton_qsa.bench.contenders import contenders
-from triton_qsa.bench.measure import dispatch_overhead_us, measure
-from triton_qsa.bench.workloads import Inputs, chosen_inputs, fill_batch, mean_context
+from triton_qsa.bench.indexer import IndexInputs
+from triton_qsa.bench.layer import print_layers
+from triton_qsa.bench.measure import dispatch_overhead_us, measure, planning_us
+from triton_qsa.bench.workloads import Inputs, chosen_inputs, fill_batch, is_decode, mean_context
 from triton_qsa.cli.info import print_stack
+from triton_qsa.key import Shape
 
 CPU_ROWS = 32
+OPS = "select op", "block op"  # Of a layer.
 COLUMNS = {"p20_us": ("p20 us", ".0f"), "p50_us": ("p50 us", ".0f"), "p80_us": ("p80 us", ".0f"),
            "tflops": ("TFLOPS", ".3g"), "peak_mib": ("peak MiB", ".0f"), "tile_share": ("tiled", ".0%"),
            "ratio": ("x ours", ".2f")}  # fmt: skip
 
 
-def _contest(inputs: Inputs, runs: int) -> Iterator[dict[str, Any]]:
+def _contest(inputs: Inputs | IndexInputs, runs: int) -> Iterator[dict[str, Any]]:
     """A record for each contender. `ratio` is its median time over that of the first of ours."""
     ours = None
-    for name, prepare in contenders(inputs.batch.q.device.type).items():
+    for name, prepare in contenders(inputs.device.type, isinstance(inputs, IndexInputs)).items():
         try:
             record: dict[str, Any] = measure(prepare(inputs), inputs, runs)
         except (ImportError, ValueError) as error:
@@ -45,20 +50,47 @@ def _records(options: Namespace, device: torch.device) -> Iterator[dict[str, Any
             last = {field: getattr(blocks, field)[-CPU_ROWS:] for field in ("indices", "request_ids", "positions")}
             blocks = blocks._replace(**last)
         size = {"rows": len(blocks.positions), "context": mean_context(blocks)}
-        for q_heads, kv_heads in options.heads:
-            progress.print(f"Timing {name} at ({q_heads},{kv_heads})", style="dim")
-            inputs = Inputs(fill_batch(blocks, (q_heads, kv_heads), device=device), scattered)
+        shapes = [Shape(heads, 1, dim, indexer=True) for heads, dim in options.indexer if not scattered]
+        for shape in (*shapes, *(Shape(*heads) for heads in options.heads)):
+            progress.print(f"Timing {name} at {shape.label}", style="dim")
+            inputs: Inputs | IndexInputs
+            if shape.indexer:
+                top_k = blocks.indices.shape[1]
+                inputs = IndexInputs(blocks.request_ids, blocks.positions, shape, top_k, device, is_decode(blocks))
+            else:
+                inputs = Inputs(fill_batch(blocks, (shape.q_heads, shape.kv_heads), device=device), scattered)
+            case = {"workload": name, "shape": shape.label, "q_heads": shape.q_heads, "kv_heads": shape.kv_heads}
             for record in _contest(inputs, options.runs):
-                yield {"workload": name, "q_heads": q_heads, "kv_heads": kv_heads, **size, **record}
+                if (
+                    shapes
+                    and isinstance(inputs, Inputs)
+                    and record["contender"] == "triton block op"
+                    and "ratio" in record
+                ):
+                    record["planning_us"] = planning_us(inputs, options.runs)
+                yield case | size | record
+
+
+def _print_layers(records: list[dict[str, Any]]) -> None:
+    selections, attentions = ([r for r in records if "p50_us" in r and r["contender"].endswith(op)] for op in OPS)
+    layers = {
+        (own["workload"], own["shape"], rest["shape"]): (
+            own["p50_us"],
+            rest.get("planning_us"),
+            rest["p50_us"] - rest.get("planning_us", 0),
+        )
+        for own, rest in product(selections, attentions)
+        if own["workload"] == rest["workload"]
+    }
+    if layers:
+        print_layers("measured", layers)
 
 
 def _print(records: list[dict[str, Any]]) -> None:
     table = Table("workload", "heads", "contender", *(title for title, _ in COLUMNS.values()), box=None)
     for record in (record for record in records if "p50_us" in record):
         figures = ("-" if record[key] is None else format(record[key], style) for key, (_, style) in COLUMNS.items())
-        table.add_row(
-            Text(record["workload"]), "({q_heads},{kv_heads})".format(**record), record["contender"], *figures
-        )
+        table.add_row(Text(record["workload"]), record["shape"], record["contender"], *figures)
     Console(width=160).print(table)
     for kind in ("skipped", "failed"):
         for line in dict.fromkeys(f"{r['contender']} {kind}: {r[kind]}" for r in records if kind in r):
@@ -78,6 +110,7 @@ def run(options: Namespace) -> int:
 
     records = list(_records(options, device))
     _print(records)
+    _print_layers(records)
     name = machine.device_name(device)
     if options.json:
         stack = {"device": name, "versions": machine.versions(device), "dispatch_us": overhead}

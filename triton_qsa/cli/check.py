@@ -12,7 +12,7 @@ from rich.text import Text
 
 from triton_qsa import machine
 from triton_qsa.cli.info import device_or_interpreter, print_stack, unavailable
-from triton_qsa.kernels.config import SORT_SIZES, TileConfig, default_config
+from triton_qsa.kernels.config import SORT_SIZES, Config, default_for
 from triton_qsa.key import Shape, all_keys
 from triton_qsa.tuning import lookup
 from triton_qsa.tuning.rig import Rig
@@ -31,12 +31,13 @@ def _progress(items: Sequence[T], title: str) -> Iterator[T]:
 
 
 def _label(shape: Shape) -> list[str]:
-    return ["({},{})".format(*shape), "bf16" if shape.dtype == "bfloat16" else "fp16"]
+    return [shape.label, "bf16" if shape.dtype == "bfloat16" else "fp16"]
 
 
 def _backend_rows(rig: Rig, trial: Trial, device: torch.device) -> Iterator[Row]:
-    label = [trial.selection, *_label(trial.shape), f"{trial.size[0]} x {4 * trial.top_k + 3}"]
-    config = default_config(trial.shape.group, rig.stack.device_type)
+    width = trial.size[1] // 4 if trial.shape.indexer else 4 * trial.top_k + 3
+    label = [trial.selection, *_label(trial.shape), f"{trial.size[0]} x {width}"]
+    config = default_for(trial.shape, rig.stack.device_type)
     for backend, reason in unavailable(device, trial.shape).items():
         if backend == "cann" and (reason or rig.stack.device_type != "npu"):
             continue
@@ -54,13 +55,11 @@ def _backend_rows(rig: Rig, trial: Trial, device: torch.device) -> Iterator[Row]
 
 def _config_rows(rig: Rig, shape: Shape, full: bool) -> Iterator[Row]:
     """For each class of calls, the tables' configurations are tried in turn until one passes."""
-    default = default_config(shape.group, rig.stack.device_type)
+    default = default_for(shape, rig.stack.device_type)
     offers = [lookup.suggestions(key, rig.stack, rig.folder) for key in all_keys(shape)]
-    orders = dict.fromkeys(
-        tuple(s.candidate for s in offer if isinstance(s.candidate, TileConfig))
-        for offer in (*offers, lookup.batch_invariant_suggestions(shape, rig.stack))
-    )
-    faults: dict[TileConfig, str | None] = {}
+    offers += [] if shape.indexer else [iter(lookup.batch_invariant_suggestions(shape, rig.stack))]
+    orders = dict.fromkeys(tuple(s.candidate for s in offer if isinstance(s.candidate, Config)) for offer in offers)
+    faults: dict[Config, str | None] = {}
     while True:
         firsts = (next((config for config in order if not faults.get(config)), default) for order in orders)
         if not (configs := [config for config in dict.fromkeys(firsts) if config not in faults]):
@@ -99,7 +98,7 @@ def run(options: Namespace) -> int:
             print(f'backend="auto" may use those that are ok, by the record in {rig.journal.path}.')
             rows += more
 
-    if reasons["cann"] or rig.stack.device_type != "npu":
+    if not shapes[0].indexer and (reasons["cann"] or rig.stack.device_type != "npu"):
         print(f"Not checked: cann ({reasons['cann'] or 'there is no NPU'})")
     faults = [f"FAIL {' '.join(cells[:5])}: {fault}" for cells, fault in rows if fault]
     print(*faults, f"{len(faults)} of the checks failed." if faults else f"All {len(rows)} checks passed.", sep="\n")

@@ -6,13 +6,14 @@ from argparse import Namespace
 import torch
 
 from triton_qsa import dispatch, machine
-from triton_qsa.key import Shape, key_of
+from triton_qsa.key import Shape, key_of, selection_key
 from triton_qsa.problem import Case
 from triton_qsa.tuning import lookup
 
 
 def typical_case(device: torch.device, shape: Shape) -> Case:
-    return dispatch.typical(device, key_of(shape, 8192, 2051, 65_536))
+    key = selection_key(shape, 8192, 512, 16_384, paged=False) if shape.indexer else key_of(shape, 8192, 2051, 65_536)
+    return dispatch.typical(device, key)
 
 
 def unavailable(device: torch.device, shape: Shape) -> dict[str, str | None]:
@@ -50,6 +51,8 @@ def run(options: Namespace) -> int:
         print(f"  {name:7}{state}")
     try:
         print('"auto" for prefill at (24,2) heads:', dispatch.decide(typical_case(device, shape), "auto"))
+        indexer = typical_case(device, Shape(4, 1, 128, indexer=True))
+        print('"auto" for its selection by a 4x128 indexer:', dispatch.decide(indexer, "auto"))
     except RuntimeError as error:
         raise SystemExit(f"triton-qsa: {error}") from None
     return 0

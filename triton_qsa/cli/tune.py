@@ -62,7 +62,7 @@ def run(options: Namespace) -> int:
     for shape in shapes:
         if reason := unavailable(device, shape)["triton"]:
             raise ValueError(f"the Triton kernels can't serve {shape} here: {reason}")
-        if options.selections:
+        if options.selections and not shape.indexer:
             plans.append(window_trials(shape, options.selections, options.repeat))
         else:
             plans.append(tuning_trials(shape, top_k, tiny=machine.interpreting()))

@@ -5,20 +5,46 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from triton_qsa.key import Shape
+
 DIMS = (64, 128, 256)
 MAX_INDEX = 2**30
 MAX_TILE_ROWS = 128  # (query, head) rows whose fp32 accumulator, at dimension 256, fills Ascend's L0C.
 MAX_QUERIES = 31  # The bits of a mask, less one that the plan needs.
 MAX_CHUNK_MIB = 56  # With the pipeline's, the splits' and the compiler's own, scratch then stays under 128 MiB.
 SORT_SIZES = (512, 1024, 2048)  # Blocks in a row. Wider rows take the row path.
+MAX_INDEX_HEADS = 64
+PAGE_STEP = 16  # Index keys in a page of SGLang's, and the smallest product that a cube does.
 STEP_TOKENS = 64  # Gathered or multiplied at a time. The cube reads pages in place if they hold at least as many.
 
 # By device type. Ascend's other options act on the compiler's own pipelining, and leave the tile kernel as it is.
 COMPILER_OPTIONS = {"npu": ("multibuffer", "unit_flag", "sync_solver"), "cuda": ("num_warps", "num_stages")}
 
 
-class TileConfig(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, repr_omit_defaults=True):
+class KernelConfig(
+    Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, repr_omit_defaults=True, kw_only=True
+):
     """The annotations are enforced when a table is read."""
+
+    # The main kernel's compiler options. None leaves one to the launcher and the compiler.
+    multibuffer: bool | None = None
+    unit_flag: bool | None = None
+    sync_solver: bool | None = None
+    num_warps: Literal[4, 8] | None = None
+    num_stages: Literal[1, 2, 3] | None = None
+
+    @property
+    def options(self) -> dict[str, int]:
+        names = (name for names in COMPILER_OPTIONS.values() for name in names)
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def _foreign_option(self, device_type: str) -> str | None:
+        foreign = set(self.options) - set(COMPILER_OPTIONS.get(device_type, self.options))
+        return f"this device's compiler doesn't take {min(foreign)}" if foreign else None
+
+
+class TileConfig(KernelConfig, frozen=True):
+    """For attention."""
 
     # The most rows in a tile. With none, every row takes the row path.
     queries: Annotated[int, Meta(ge=0, le=MAX_QUERIES)]
@@ -33,26 +59,44 @@ class TileConfig(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=
     # The plan's scratch, which sets how many rows are planned and computed at a time.
     chunk_mib: Annotated[int, Meta(ge=1, le=MAX_CHUNK_MIB)] = MAX_CHUNK_MIB
 
-    # The tile kernel's compiler options. None leaves one to the launcher and the compiler.
-    multibuffer: bool | None = None
-    unit_flag: bool | None = None
-    sync_solver: bool | None = None
-    num_warps: Literal[4, 8] | None = None
-    num_stages: Literal[1, 2, 3] | None = None
-
-    @property
-    def options(self) -> dict[str, int]:
-        names = (name for names in COMPILER_OPTIONS.values() for name in names)
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
-
     def misfit(self, group: int, device_type: str) -> str | None:
         """Why the kernels can't be built like this for a group of query heads, or None."""
         if self.queries * group > MAX_TILE_ROWS:
             return f"{self.queries} queries of {group} heads are over the {MAX_TILE_ROWS} rows that fit on chip"
         if device_type == "npu" and not self.staged:
             return "only the staged kernel fits Ascend's memories"
-        foreign = set(self.options) - set(COMPILER_OPTIONS.get(device_type, self.options))
-        return f"this device's compiler doesn't take {min(foreign)}" if foreign else None
+        return self._foreign_option(device_type)
+
+
+class SelectConfig(KernelConfig, frozen=True):
+    """For the indexer."""
+
+    # Whether the heads are summed before the products leave the chip. Ascend's cube can't do that.
+    summed: bool
+    # The height of a tile's product: its rows if `summed`, or else its (row, head) pairs.
+    lines: Literal[16, 32, 64, 128]
+    # Keys in one product.
+    step: Literal[64, 128, 256]
+    # Keys that a row selects from at a time.
+    segment: Literal[2048, 4096, 8192]
+
+    def misfit(self, heads: int, device_type: str) -> str | None:
+        if device_type == "npu" and (self.summed or self.lines * self.step > 128 * 128):
+            return "Ascend needs products that aren't summed, and of at most 128 x 128"
+        if heads > self.lines and not self.summed:
+            return f"{heads} heads don't fit {self.lines} lines"
+        return self._foreign_option(device_type)
+
+
+Config = TileConfig | SelectConfig
+
+
+def default_for(shape: Shape, device_type: str) -> Config:
+    if not shape.indexer:
+        return default_config(shape.group, device_type)
+    if device_type == "cuda":
+        return SelectConfig(summed=True, lines=16, step=128, segment=4096)
+    return SelectConfig(summed=False, lines=64, step=256, segment=8192)
 
 
 @cache

@@ -1,9 +1,11 @@
 """The primitives that differ between Ascend, a GPU and Triton's interpreter.
 
 sort(x)         Sorts a vector of floats, ascending.
+prefix_sums(x)  The running sums of up to 512 floats.
 row_max(x)      The maximum of each row. What it does with NaN is up to the target.
 vector_core()   Which of a program's VECTOR_CORES runs this code. A loop that starts there and steps by
                 VECTOR_CORES is shared between them.
+fence()         Orders one core's earlier reads and writes of a tensor before its later ones.
 rendezvous()    Waits until all of the program's cores have finished their reads and writes.
 *_OPTIONS       Compiler options for each kind of kernel.
 """
@@ -61,6 +63,12 @@ if ASCEND:
         return tl.max(x, 1, propagate_nan=True)  # Ignoring NaN would cost a compare and a select pass.
 
     @triton.jit
+    def fence() -> None:
+        # The compiler orders accesses through one pointer itself. With a barrier, the 3.2 line would make the cube
+        # follow the vector core's branches, on values that it reads unsynchronised.
+        pass
+
+    @triton.jit
     def rendezvous() -> None:
         # The cube answers only once it has heard from both vector cores, which orders those two as well.
         ascend.sync_block_set("vector", "cube", 0)
@@ -85,6 +93,25 @@ else:
     @triton.jit
     def rendezvous() -> None:
         tl.debug_barrier()
+
+    fence = rendezvous
+
+
+if ASCEND and not _HAS_EXTENSION:
+
+    @triton.jit
+    def prefix_sums(x: tl.tensor) -> tl.tensor:
+        place = tl.arange(0, x.shape[0])  # There, `tl.cumsum` is a scalar loop.
+        for doubling in range(9):  # Enough for 512.
+            earlier = tl.gather(x, tl.maximum(place - (1 << doubling), 0), 0)
+            x += tl.where(place.to(tl.float32) < (1 << doubling), 0.0, earlier)
+        return x
+
+else:
+
+    @triton.jit
+    def prefix_sums(x: tl.tensor) -> tl.tensor:
+        return tl.cumsum(x, 0)
 
 
 if interpreting():

@@ -17,13 +17,13 @@ DRAFT_ROWS = 4  # Small tiles are a multiple of this, which keeps a request's dr
 Buffer = tuple[tuple[int, ...], torch.dtype]
 
 
-def _power_of_two(size: int, least: int) -> int:
+def power_of_two(size: int, least: int) -> int:
     return max(1 << (size - 1).bit_length(), least)
 
 
 def padded_rows(queries: int, group: int) -> int:
     """The (query, head) rows that the tile kernels are compiled for."""
-    return _power_of_two(queries * group, 64)
+    return power_of_two(queries * group, 64)
 
 
 class Plan(NamedTuple):
@@ -61,7 +61,7 @@ class Tiling:
 def tiling(
     config: TileConfig, rows: int, group: int, kv_heads: int, dim: int, dtype: torch.dtype, top_k: int, cores: int
 ) -> Tiling:
-    tile_rows, lanes = padded_rows(config.queries, group), _power_of_two(config.queries, 16)
+    tile_rows, lanes = padded_rows(config.queries, group), power_of_two(config.queries, 16)
     segment = config.segment
     banks: list[Buffer] = [
         ((2, tile_rows, dim), dtype),  # packed_q
@@ -99,6 +99,6 @@ def tiling(
         *[((tiles * queries,), torch.int32)] * 2,
     )
     pipeline = tuple(((programs, *shape), kind) for shape, kind in banks if config.staged)
-    heads = min(_power_of_two(group, 2), 16)
+    heads = min(power_of_two(group, 2), 16)
     compiled_for = tile_rows, lanes, heads, blocks
     return Tiling(queries, tiles, segments, splits, programs, max_share, *compiled_for, plan, pipeline)

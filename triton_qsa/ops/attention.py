@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from triton_qsa import dispatch, machine
-from triton_qsa.backends import triton
+from triton_qsa.kernels.config import SORT_SIZES
 from triton_qsa.ops import checks, library
 from triton_qsa.problem import Blocks
 
@@ -134,7 +134,4 @@ def warmup(
     device = machine.default_device() if device is None else device
     q, cache = (torch.empty(1, heads, dim, dtype=dtype, device=device) for heads in (q_heads, kv_heads))
     checks.check_query_and_caches(q, cache, cache, checks.FLAT_OR_PAGED)
-    shape = dispatch.shape_of(q_heads, kv_heads, dim, dtype)
-    for config in dispatch.tile_configs(q.device, shape, backend):
-        if not machine.interpreting():
-            triton.warmup(shape, q.device, config, index_dtypes)
+    dispatch.warm(q.device, dispatch.shape_of(q_heads, kv_heads, dim, dtype), backend, index_dtypes, SORT_SIZES)

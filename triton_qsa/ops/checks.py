@@ -95,3 +95,23 @@ def check_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
             if _check_tensor(name, x, layouts, (dtype,), None) != needed or x.device != outputs[0].device:
                 found = f"{list(x.shape)} on {x.device}"
                 raise ValueError(f"{name} must be {list(needed)} on {outputs[0].device}, but is {found}")
+
+
+def check_scoring(
+    index_q: Tensor, index_k: Tensor, page_table: Tensor | None, per_row: dict[str, Tensor], top_k: int
+) -> None:
+    rows, heads, dim = _check_tensor("index_q", index_q, {3: "[rows, heads, dim]"}, FLOATS, None)
+    layout = {3: "[keys, 1, dim]"} if page_table is None else {4: "[pages, page_size, 1, dim]"}
+    shape = _check_tensor("index_k", index_k, layout, (index_q.dtype,), index_q.device)
+    if heads == 0 or dim == 0:
+        raise ValueError(f"index_q must have heads and a head dimension, but has shape {list(index_q.shape)}")
+    if shape[-2:] != (1, dim):
+        raise ValueError(f"index_k must have one head of index_q's dimension, {dim}, but has shape {list(shape)}")
+    if page_table is not None:
+        _check_tensor("page_table", page_table, {2: "[requests, pages]"}, INTEGERS, index_q.device)
+    for name, x in per_row.items():
+        _check_tensor(name, x, {1: "[rows]"}, INTEGERS, index_q.device, rows)
+    if not isinstance(top_k, int):
+        raise TypeError(f"top_k must be an int, but is a {type(top_k).__name__}")
+    if top_k < 0:
+        raise ValueError(f"top_k must not be negative, but is {top_k}")

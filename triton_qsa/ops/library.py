@@ -1,17 +1,17 @@
 """The custom ops behind the public functions. They take arguments that have been checked.
 
-Both return an output and an LSE, which means nothing unless it was asked for.
+The attention ops return an output and an LSE, which means nothing unless it was asked for.
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from triton_qsa import dispatch
-from triton_qsa.problem import Blocks, Problem, TokenSlots, new_result
+from triton_qsa.problem import Blocks, Problem, Scoring, TokenSlots, new_result
 
 _SLOTS_AT_A_TIME = 2**22
 _NO_PAGE = 2**31 - 1  # Past every pool.
@@ -84,6 +84,21 @@ def _block_sparse_attention(
     return _attend(q, k_cache, v_cache, Blocks(block_indices, page_table, request_ids, positions, block_size), *options)
 
 
+def _select_blocks(
+    q: Tensor, keys: Tensor, page_table: Tensor | None, firsts: Tensor, lasts: Tensor, top_k: int, backend: str
+) -> Tensor:
+    scoring = Scoring(q, keys.squeeze(-2), page_table, firsts, lasts, top_k)
+    decision = dispatch.decide(dispatch.describe_scoring(scoring), backend)
+    if not (top_k and q.numel() and keys.numel() and (page_table is None or page_table.numel())):
+        return q.new_full((q.shape[0], top_k), -1, dtype=torch.int32)
+    selector: Any = dispatch.BACKENDS[decision.backend]
+    return selector.select(scoring, decision.config)
+
+
+def _fake_selection(q: Tensor, _keys: Any, _table: Any, _firsts: Any, _lasts: Any, top_k: int, _backend: str) -> Tensor:
+    return q.new_empty((q.shape[0], top_k), dtype=torch.int32)
+
+
 def _fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return new_result(q)
 
@@ -95,34 +110,37 @@ def _no_backward(*_: Any) -> NoReturn:
 _library = torch.library.Library("triton_qsa", "DEF")
 
 
+_Result = TypeVar("_Result")
+
+
 def _define(
-    name: str, selection: str, kernel: Callable[..., tuple[Tensor, Tensor]]
-) -> Callable[..., tuple[Tensor, Tensor]]:
-    _library.define(
-        f"{name}(Tensor q, Tensor k_cache, Tensor v_cache, {selection}, "
-        "float? softmax_scale, str backend, bool return_lse, bool validate, bool batch_invariant) -> (Tensor, Tensor)",
-        tags=[torch.Tag.pt2_compliant_tag],
-    )
+    name: str, schema: str, kernel: Callable[..., _Result], fake: Callable[..., _Result]
+) -> Callable[..., _Result]:
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"triton_qsa::{name}", _fake, lib=_library)
+    torch.library.register_fake(f"triton_qsa::{name}", fake, lib=_library)
     torch.library.register_autograd(f"triton_qsa::{name}", _no_backward, lib=_library)
     op = getattr(torch.ops.triton_qsa, name).default
 
-    def call(q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    def call(q: Tensor, k: Tensor, v: Tensor | None, *rest: Any) -> _Result:
         # Torch's dispatcher would more than double a call's Python, so it is used only when something is watching.
         traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
         traced = traced or torch.autograd.profiler._is_profiler_enabled
-        special = (
-            type(q) is not Tensor or q.is_meta or q.requires_grad or k_cache.requires_grad or v_cache.requires_grad
-        )
-        return (op if traced or special else kernel)(q, k_cache, v_cache, *rest)
+        gradient = q.requires_grad or k.requires_grad or (v is not None and v.requires_grad)
+        return (op if traced or gradient or type(q) is not Tensor or q.is_meta else kernel)(q, k, v, *rest)
 
     return call
 
 
-sparse_attention = _define("sparse_attention", "Tensor token_slots", _sparse_attention)
-block_sparse_attention = _define(
-    "block_sparse_attention",
-    "Tensor block_indices, Tensor page_table, Tensor request_ids, Tensor positions, int block_size",
-    _block_sparse_attention,
+_ATTENTION = (
+    "(Tensor q, Tensor k_cache, Tensor v_cache, {}, "
+    "float? softmax_scale, str backend, bool return_lse, bool validate, bool batch_invariant) -> (Tensor, Tensor)"
 )
+_BLOCKS = "Tensor block_indices, Tensor page_table, Tensor request_ids, Tensor positions, int block_size"
+_SELECTION = (
+    "(Tensor q, Tensor keys, Tensor? page_table, Tensor firsts, Tensor lasts, int top_k, str backend) -> Tensor"
+)
+
+sparse_attention = _define("sparse_attention", _ATTENTION.format("Tensor token_slots"), _sparse_attention, _fake)
+block_sparse_attention = _define("block_sparse_attention", _ATTENTION.format(_BLOCKS), _block_sparse_attention, _fake)
+select_blocks = _define("select_blocks", _SELECTION, _select_blocks, _fake_selection)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from platformdirs import user_cache_path
 
 from triton_qsa.files import lock
-from triton_qsa.kernels.config import TileConfig, default_config
+from triton_qsa.kernels.config import Config, default_config, default_for
 from triton_qsa.key import Key, Shape
 from triton_qsa.log import logger
 from triton_qsa.machine import Stack
@@ -138,7 +138,7 @@ def suggestions(key: Key, stack: Stack, folder: Path | None) -> Iterator[Suggest
             for result in entry.ranking:
                 faster |= {peer.backend: None for peer in entry.peers if peer.us and peer.us < (result.us or 0)}
                 yield Suggestion(result.candidate, source, result.us, tuple(faster))
-    for candidate in (default_config(key.shape.group, stack.device_type), "cann", "torch"):
+    for candidate in (default_for(key.shape, stack.device_type), "cann", "torch"):
         yield Suggestion(candidate, DEFAULT, None, tuple(faster))
 
 
@@ -148,5 +148,5 @@ def batch_invariant_suggestions(shape: Shape, stack: Stack) -> list[Suggestion]:
     return [Suggestion(candidate, "batch-invariant default") for candidate in (rows_only, "torch")]
 
 
-def first_config(key: Key, stack: Stack, folder: Path | None = None) -> TileConfig:
-    return next(s.candidate for s in suggestions(key, stack, folder) if isinstance(s.candidate, TileConfig))
+def first_config(key: Key, stack: Stack, folder: Path | None = None) -> Config:
+    return next(s.candidate for s in suggestions(key, stack, folder) if isinstance(s.candidate, Config))

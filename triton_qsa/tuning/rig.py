@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from triton_qsa import machine
-from triton_qsa.kernels.config import SORT_SIZES, TileConfig
+from triton_qsa.kernels.config import SORT_SIZES, Config
 from triton_qsa.key import Shape
 from triton_qsa.tuning import lookup, tasks
 from triton_qsa.tuning.journal import PROOF, Journal
@@ -49,8 +49,8 @@ class Rig:
         return int(self._prepare("count the device's cores", tasks.cores))
 
     def compile(
-        self, shape: Shape, configs: Sequence[TileConfig], top_ks: Sequence[int], int64: bool = False
-    ) -> dict[TileConfig, str]:
+        self, shape: Shape, configs: Sequence[Config], top_ks: Sequence[int], int64: bool = False
+    ) -> dict[Config, str]:
         """`jobs` at a time, and never beside a timed run. Returns the faults."""
         faults = {}
         builds = [(shape, config, tuple(top_ks), int64) for config in configs]
@@ -83,7 +83,7 @@ class Rig:
             self.journal.add(trial.shape, str(trial), Result.of(candidate, outcome.us, outcome.fault))
         return outcome
 
-    def prove(self, shape: Shape, configs: Sequence[TileConfig], more: Iterable[Trial] = ()) -> None:
+    def prove(self, shape: Shape, configs: Sequence[Config], more: Iterable[Trial] = ()) -> None:
         """Records a pass or a fault for each configuration. `more` trials have records of their own."""
         faults = self.compile(shape, configs, SORT_SIZES, int64=True)
         for trial in proving_trials(shape, tiny=machine.interpreting()):

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 import rich.table
 from rich.console import Console
 
-from triton_qsa.kernels.config import default_config
-from triton_qsa.key import BLOCK_OP, Key
+from triton_qsa.kernels.config import default_for
+from triton_qsa.key import BLOCK_OP, PAGED_SELECT_OP, SELECT_OP, TOKEN_OP, Key
 from triton_qsa.machine import Stack
 from triton_qsa.tuning.search import describe
 from triton_qsa.tuning.table import Entry, Result, Table
 
+OPS = {BLOCK_OP: "block", TOKEN_OP: "token", SELECT_OP: "select", PAGED_SELECT_OP: "paged"}
 TITLES = (
     "heads",
     "op",
@@ -30,8 +31,8 @@ def _us(result: Result | None) -> str:
 
 
 def _name(result: Result | None, entry: Entry, stack: Stack) -> str:
-    if result and result.config:
-        return describe(result.config, default_config(entry.key.shape.group, stack.device_type))
+    if result and result.kernel_config:
+        return describe(result.kernel_config, default_for(entry.key.shape, stack.device_type))
     return result.backend if result else "nothing passed"
 
 
@@ -54,11 +55,11 @@ def show(
     grid = rich.table.Table(*TITLES, box=None)
     failures: dict[str, str | None] = {}
     for entry in entries:
-        heads = f"({entry.q_heads},{entry.kv_heads})"
+        heads = entry.key.shape.label
         cann = next((result for result in (*entry.ranking, *entry.failures) if result.backend == "cann"), None)
         peer = min(entry.peers, key=lambda result: result.us or 0, default=None)
         times = map(_us, (before[entry.key], entry.winner, cann, peer))
-        case = heads, "block" if entry.op == BLOCK_OP else "token", str(entry.rows), entry.note
+        case = heads, OPS[entry.op], str(entry.rows), entry.note
         grid.add_row(*case, *times, _name(entry.winner, entry, stack), _since(entry, last_tables, stack))
         failures |= {f"{heads} {_name(result, entry, stack)}": result.fault for result in entry.failures}
     console = Console(markup=False, emoji=False, highlight=False)

@@ -10,14 +10,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from triton_qsa.files import replace_file
-from triton_qsa.kernels.config import TileConfig
-from triton_qsa.key import Key, Op, Shape
+from triton_qsa.kernels.config import Config, SelectConfig, TileConfig
+from triton_qsa.key import PAGED_SELECT_OP, SELECT_OP, Key, Op, Shape
 from triton_qsa.machine import INTERPRETER, Stack
 
 FORMAT = 1
 BACKENDS = ("triton", "cann", "torch")
 
-Candidate = TileConfig | str  # A configuration of our kernels, or the name of another backend or of a peer.
+Candidate = Config | str  # A configuration of our kernels, or the name of another backend or of a peer.
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 
 
@@ -25,20 +25,27 @@ class Result(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
     backend: str
     us: Annotated[float, Meta(gt=0)] | None = None
     config: TileConfig | None = None
+    selector: SelectConfig | None = None  # In place of `config`, for the indexer.
     fault: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.backend == "triton") != (self.config is not None):
-            raise ValueError('"triton" needs a config, and no other backend takes one')
+        if (self.backend == "triton") != (self.config is not None) + (self.selector is not None):
+            raise ValueError('"triton" needs a config or a selector, and no other backend takes one')
 
     @classmethod
     def of(cls, candidate: Candidate, us: float | None = None, fault: str | None = None) -> "Result":
-        backend, config = (candidate, None) if isinstance(candidate, str) else ("triton", candidate)
-        return cls(backend, us and float(f"{us:.5g}"), config, fault)
+        backend = candidate if isinstance(candidate, str) else "triton"
+        config = candidate if isinstance(candidate, TileConfig) else None
+        selector = candidate if isinstance(candidate, SelectConfig) else None
+        return cls(backend, us and float(f"{us:.5g}"), config, selector, fault)
+
+    @property
+    def kernel_config(self) -> Config | None:
+        return self.config or self.selector
 
     @property
     def candidate(self) -> Candidate:
-        return self.config or self.backend
+        return self.kernel_config or self.backend
 
 
 class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -61,15 +68,18 @@ class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
         for result in self.ranking:
             if result.backend not in BACKENDS or result.fault:
                 raise ValueError(f"a winner or runner-up must be one of {BACKENDS} with no fault, not {result}")
+            if result.config if self.key.shape.indexer else result.selector:
+                raise ValueError("the indexer takes a selector, and attention a config")
 
     @classmethod
     def of(cls, key: Key, **fields: Any) -> "Entry":
         fields |= key._asdict()
-        return cls(**fields.pop("shape")._asdict(), **fields)
+        q_heads, kv_heads, dim, dtype, _ = fields.pop("shape")
+        return cls(q_heads=q_heads, kv_heads=kv_heads, dim=dim, dtype=dtype, **fields)
 
     @property
     def key(self) -> Key:
-        shape = Shape(self.q_heads, self.kv_heads, self.dim, self.dtype)
+        shape = Shape(self.q_heads, self.kv_heads, self.dim, self.dtype, self.op in (SELECT_OP, PAGED_SELECT_OP))
         return Key(self.op, shape, self.rows, self.width, self.table_tokens)
 
     @property
@@ -89,7 +99,8 @@ class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
         device_type = self.stack.device_type
         places: dict[Key, int] = {}
         for place, entry in enumerate(self.entries):
-            faults = [r.config.misfit(entry.key.shape.group, device_type) for r in entry.ranking if r.config]
+            configs = filter(None, (result.kernel_config for result in entry.ranking))
+            faults = [config.misfit(entry.key.shape.group, device_type) for config in configs]
             if places.setdefault(entry.key, place) != place:
                 faults.append(f"it is for the same calls as `$.entries[{places[entry.key]}]`")
             if entry.basis == "interpreted" and self.device != INTERPRETER:

@@ -12,9 +12,10 @@ import torch
 from triton_qsa import dispatch, machine, reference
 from triton_qsa.backends import triton
 from triton_qsa.bench import measure
-from triton_qsa.bench.contenders import PEERS
-from triton_qsa.bench.workloads import Batch, Inputs, fill_batch
-from triton_qsa.kernels.config import TileConfig
+from triton_qsa.bench.contenders import peers
+from triton_qsa.bench.indexer import IndexInputs
+from triton_qsa.bench.workloads import Batch, Inputs, fill_batch, request_rows
+from triton_qsa.kernels.config import Config
 from triton_qsa.kernels.warmup import USUAL_INDEX_DTYPES
 from triton_qsa.key import Shape
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
@@ -36,7 +37,7 @@ def cores() -> int:
     return int(import_module("triton_qsa.kernels.target").cores(machine.default_device()))
 
 
-def build(shape: Shape, config: TileConfig, top_ks: Sequence[int], int64: bool) -> None:
+def build(shape: Shape, config: Config, top_ks: Sequence[int], int64: bool) -> None:
     """Fills Triton's cache on disk, and launches nothing."""
     with import_module("triton_qsa.kernels.target").compiling_only():
         for index_dtypes in [USUAL_INDEX_DTYPES] + [(torch.int64,) * 4] * int64:
@@ -44,16 +45,20 @@ def build(shape: Shape, config: TileConfig, top_ks: Sequence[int], int64: bool) 
 
 
 @lru_cache(maxsize=1)
-def _shared_inputs(trial: Trial) -> Inputs:
-    q_heads, kv_heads, dim, dtype = trial.shape
-    device = machine.default_device()
+def _shared_inputs(trial: Trial) -> Inputs | IndexInputs:
+    (q_heads, kv_heads, dim, dtype, indexer), device = trial.shape, machine.default_device()
+    if indexer:
+        assert isinstance(trial.source, tuple)
+        requests, positions = request_rows(trial.source)
+        requests, paged = requests.long() if trial.int64 else requests, trial.selection == "paged"
+        return IndexInputs(requests, positions, trial.shape, trial.top_k, device, paged)
     batch = fill_batch(trial.blocks(), (q_heads, kv_heads), dim, dtype=getattr(torch, dtype), device=device)
     if trial.int64:
         batch = Batch(*batch[:3], *(indices.long() for indices in batch[3:]))
     return Inputs(batch, scattered=trial.selection == "scattered")
 
 
-def _inputs(trial: Trial) -> Inputs:
+def _inputs(trial: Trial) -> Inputs | IndexInputs:
     """Both ops take the same."""
     return _shared_inputs(replace(trial, selection="blocks") if trial.selection == "slots" else trial)
 
@@ -63,12 +68,14 @@ def load(trial: Trial) -> None:
     _inputs(trial)
 
 
-def _call(trial: Trial, name: str, inputs: Inputs, return_lse: bool) -> Callable[[], Any] | None:
+def _call(trial: Trial, name: str, inputs: Inputs | IndexInputs, return_lse: bool) -> Callable[[], Any] | None:
     if name not in dispatch.BACKENDS:
         try:
-            return PEERS[machine.stack(inputs.batch.q.device).device_type][name](inputs)
+            return peers(machine.stack(inputs.device).device_type, trial.shape.indexer)[name](inputs)
         except (ImportError, ValueError):
             return None
+    if isinstance(inputs, IndexInputs):
+        return inputs.call(name)
     op, arguments = (
         (block_sparse_attention, inputs.batch) if trial.selection == "blocks" else (sparse_attention, inputs.slots)
     )
@@ -86,14 +93,15 @@ def run(trial: Trial, candidate: Candidate, hopeless_us: float | None) -> Outcom
         return None
     with triton.forcing(config):
         result, tile_share = measure.first_call(call)
-        error = reference.relative_l2(result[0][inputs.sampled_rows], inputs.expected[0])
-        outcome = Outcome(inputs.mismatch(result), None, tile_share, error)
+        outcome = Outcome(inputs.mismatch(result), None, tile_share)
+        if isinstance(inputs, Inputs):
+            outcome = outcome._replace(error=reference.relative_l2(result[0][inputs.sampled_rows], inputs.expected[0]))
         if outcome.fault or hopeless_us is None:
             return outcome
 
-        times = [measure.time_us(call, inputs.batch.q.device) for _ in range(2)]
+        times = [measure.time_us(call, inputs.device) for _ in range(2)]
         while min(times) < hopeless_us and len(times) < TIMED_RUNS and (len(times) < 3 or sum(times) < ENOUGH_US):
-            times.append(measure.time_us(call, inputs.batch.q.device))
+            times.append(measure.time_us(call, inputs.device))
         if config and not torch.equal(call(), result[0]):  # A race needn't show the first time.
             return outcome._replace(fault="the same call gave other bits")
     return outcome._replace(us=median(times) if len(times) > 2 else min(times))

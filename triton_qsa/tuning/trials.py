@@ -10,7 +10,7 @@ from triton_qsa.bench.catalogue import PAGE_SIZE, Request
 from triton_qsa.bench.selections import read_windows
 from triton_qsa.bench.workloads import make_blocks, page_window
 from triton_qsa.kernels.config import MAX_TILE_ROWS, SORT_SIZES
-from triton_qsa.key import Key, Shape, key_of
+from triton_qsa.key import Key, Shape, key_of, selection_key
 from triton_qsa.problem import Blocks
 
 SEED = 2  # Not the benchmark's, so that it never runs on what was tuned on.
@@ -45,7 +45,7 @@ class Trial:
     shape: Shape
     source: tuple[Request, ...] | Window
     top_k: int = 512
-    selection: str = "blocks"  # For the block op; "slots" or "scattered" for the token op.
+    selection: str = "blocks"  # Or "slots" or "scattered", for the token op. For the indexer, "packed" or "paged".
     path: str | None = None  # What the default configuration must take for most rows.
     int64: bool = False  # For all the indices. Otherwise only the positions are.
 
@@ -68,18 +68,24 @@ class Trial:
     @property
     def key(self) -> Key:
         rows, context = self.size
+        if self.shape.indexer:
+            return selection_key(self.shape, rows, self.top_k, context // 4, self.selection == "paged")
         table_tokens = -(-context // PAGE_SIZE) * PAGE_SIZE if self.selection == "blocks" else None
         return key_of(self.shape, rows, 4 * self.top_k + 3, table_tokens)
 
 
 def _both_ops(trial: Trial) -> tuple[Trial, Trial]:
+    if trial.shape.indexer:
+        return replace(trial, selection="packed"), replace(trial, selection="paged")
     return trial, replace(trial, selection="slots")
 
 
 def tuning_trials(shape: Shape, top_k: int, tiny: bool) -> dict[Key, Trial]:
     workloads, top_k = (TINY_WORKLOADS, TINY_TOP_K) if tiny else (TUNING_WORKLOADS, top_k)
-    trials = (_both_ops(Trial(name, shape, requests, top_k)) for name, requests in workloads.items())
-    return {trial.key: trial for both in trials for trial in both}
+    trials = [trial for name, requests in workloads.items() for trial in _both_ops(Trial(name, shape, requests, top_k))]
+    if shape.indexer:  # Its paged form is for decode, and only for that.
+        trials = [trial for trial in trials if ("decode" in trial.name) == (trial.selection == "paged")]
+    return {trial.key: trial for trial in trials}
 
 
 def window_trials(shape: Shape, path: Path, copies: int) -> dict[Key, Trial]:
@@ -104,11 +110,24 @@ def proving_trials(shape: Shape, tiny: bool) -> Iterator[Trial]:
         requests = Request(5, 257), Request(4 * top_k - 100, 300), Request(36 * top_k, 900), Request(12 * top_k, 1)
         yield from _both_ops(Trial("prefill", shape, requests, top_k))
         yield from _both_ops(Trial("decode", shape, (Request(12 * top_k, 2),), top_k, int64=True))
-    yield Trial("no blocks", shape, (Request(3001, 70),), selection="scattered")
+    if shape.indexer:
+        yield from _both_ops(Trial("long", shape, (Request(300_000, 3), Request(100_000, 700))))
+    else:
+        yield Trial("no blocks", shape, (Request(3001, 70),), selection="scattered")
 
 
 def check_trials(shapes: Sequence[Shape], tiny: bool) -> Iterator[Trial]:
-    """For every backend. Even the interpreter gets the first shape at full width."""
+    """For every backend."""
+    if attention := [shape for shape in shapes if not shape.indexer]:
+        yield from _attention_checks(attention, tiny)
+    requests = (Request(40_000, 2), Request(5, 1)) if tiny else (Request(140_000, 300), Request(2000, 257))
+    for shape in (shape for shape in shapes if shape.indexer):
+        yield Trial("two requests", shape, requests, selection="packed")
+        yield Trial("decode", shape, (Request(2500 if tiny else 140_000, 2),), selection="paged")
+
+
+def _attention_checks(shapes: Sequence[Shape], tiny: bool) -> Iterator[Trial]:
+    """Even the interpreter gets the first shape at full width."""
     first, last = shapes[0], shapes[-1]
     top_k = TINY_TOP_K if tiny else 512
     mixed = (Request(99, 5), Request(5, 5)) if tiny else (Request(6016, 1000), Request(5, 257))
@@ -124,5 +143,5 @@ def check_trials(shapes: Sequence[Shape], tiny: bool) -> Iterator[Trial]:
     yield Trial("no blocks", first, (Request(3001, 3),), top_k, "scattered", "row")
 
 
-def full_trials(shape: Shape) -> tuple[Trial, Trial]:
-    return _both_ops(Trial("full", shape, (LONG,)))
+def full_trials(shape: Shape) -> tuple[Trial, ...]:
+    return _both_ops(Trial("full", shape, (LONG,)))[: 1 if shape.indexer else 2]

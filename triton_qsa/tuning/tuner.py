@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from math import inf
 
 from triton_qsa import dispatch, machine
-from triton_qsa.bench.contenders import PEERS
-from triton_qsa.kernels.config import SORT_SIZES, TileConfig
+from triton_qsa.bench.contenders import peers
+from triton_qsa.kernels.config import SORT_SIZES, Config
 from triton_qsa.key import Key
 from triton_qsa.tuning import lookup
 from triton_qsa.tuning.rig import Rig
@@ -65,18 +65,18 @@ class Tuner:
         new = [candidate for candidate in dict.fromkeys(candidates) if candidate not in known]
         sort_size = next((size for size in SORT_SIZES if size >= trial.top_k), SORT_SIZES[-1])
         self._on_step(trial)
-        faults = self._rig.compile(trial.shape, [c for c in new if isinstance(c, TileConfig)], [sort_size])
+        faults = self._rig.compile(trial.shape, [c for c in new if isinstance(c, Config)], [sort_size])
         for config, fault in faults.items():
             self._journal.add(trial.shape, str(trial), Result.of(config, fault=fault))
         for candidate in (candidate for candidate in new if candidate not in faults):
-            best = min((us for other, us in self._times(trial).items() if isinstance(other, TileConfig)), default=inf)
-            self._rig.run(trial, candidate, HOPELESS * best if isinstance(candidate, TileConfig) else inf)
+            best = min((us for other, us in self._times(trial).items() if isinstance(other, Config)), default=inf)
+            self._rig.run(trial, candidate, HOPELESS * best if isinstance(candidate, Config) else inf)
             self._on_step(trial)
 
     def _measure_rivals(self, key: Key, trial: Trial) -> None:
         stack = self._rig.stack
         before = next(lookup.suggestions(key, stack, self._rig.folder)).candidate
-        rivals: list[Candidate] = [before, self._search(key).base, *PEERS.get(stack.device_type, ())]
+        rivals: list[Candidate] = [before, self._search(key).base, *peers(stack.device_type, key.shape.indexer)]
         if stack.device_type == "npu" and not dispatch.BACKENDS["cann"].decline(dispatch.typical(self._device, key)):
             rivals.append("cann")
         self._measure(trial, rivals)
@@ -107,7 +107,7 @@ class Tuner:
         # The best configuration needs its pass even if CANN beats it, since CANN can't serve a graph.
         while True:
             ranked = self._search(key).ranked(self._times(trial))
-            configs = [candidate for candidate in ranked if isinstance(candidate, TileConfig)]
+            configs = [candidate for candidate in ranked if isinstance(candidate, Config)]
             if not configs or self._journal.passed(key.shape, configs[0]):
                 break
             self._rig.prove(key.shape, configs[:1])

@@ -170,7 +170,10 @@ class Core:
         self._note_copy("MTE2", source, rates.L2_TO_CORE)
 
     def fixpipe(self, source: Memref, target: Memref, text: str) -> None:
-        target.array[...] = self._matrices[source.name, source.base][: target.shape[0], : target.shape[1]]
+        product = self._matrices[source.name, source.base][: target.shape[0], : target.shape[1]]
+        if product.shape != target.shape:  # An operand was loaded in part, and the rest of it is undefined.
+            target.array[...] = np.nan
+        target.array[: product.shape[0], : product.shape[1]] = product
         self._note_copy("FIX", target, rates.L0C_TO_L2)
 
     def mmadL1(self, a: Memref, b: Memref, clear: bool, m: int, k: int, n: int, c: Memref, *rest: Any) -> None:
@@ -230,6 +233,10 @@ class Core:
         assert index.array.min() >= 0, "a gather reads outside its vector"
         out.array[...] = np.take_along_axis(x.array, index.array, -1)
         self.note("work", "V", rates.VECTOR_START + prod(out.shape) * rates.GATHER_PER_ELEMENT)
+
+    def vcumsum(self, x: Memref, out: Memref, axes: list[int], text: str) -> None:
+        out.array[...] = np.cumsum(x.array, axes[0])
+        self.note("work", "V", rates.VECTOR_START + prod(x.shape) * rates.SCAN_PER_ELEMENT)
 
     def vsort(self, x: Memref, out: Memref, text: str) -> None:
         out.array[...] = np.sort(x.array)[..., :: -1 if "descending = true" in text else 1]

@@ -32,6 +32,7 @@ L0_HALF = 32 * 1024  # Bytes. A product is fed to the cube in pieces that fit ha
 VECTOR_START = 32
 VECTOR_CYCLES = {"vexp": 2, "vln": 2, "vdiv": 4, "vrec": 4, "vsel": 2}
 GATHER_PER_ELEMENT = 1 / 4
+SCAN_PER_ELEMENT = 2
 SORT_PER_ELEMENT = 4 / 32
 MERGE_PER_ELEMENT = 1
 SCALAR = 4

@@ -25,7 +25,8 @@ _ARITHMETIC = {
 }  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _COMPILE_TIME = {"pointer_cast", "alloca", "cast", "bitcast", "collapse_shape", "expand_shape"}
-_HELPERS = {"divide": lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b), "inf": np.inf, "nan": np.nan}
+_HELPERS = {name: getattr(np, name) for name in ("inf", "nan", "int32", "float32")}
+_HELPERS["divide"] = lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
 def _python(text: str) -> str:
@@ -62,6 +63,10 @@ def _affine(op: str, rest: str, maps: dict[str, str]) -> str:
 def _scalar(op: str, rest: str) -> str:
     if op in ("cmpi", "cmpf"):
         return "{1} {0} {2}".format(_COMPARISONS[rest.split(",")[0][-2:]], *_values(rest))
+    if op == "bitcast":
+        return ("float(int32({}).view('f4'))" if rest.endswith("f32") else "int(float32({}).view('i4'))").format(
+            *_values(rest)
+        )
     if op not in _ARITHMETIC:
         raise NotImplementedError(f"the model doesn't know arith.{op}")
     expression = _ARITHMETIC[op].format(*_values(rest))

@@ -1,0 +1,127 @@
+"""Inputs for the indexer, in both its forms, and what is timed beside it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from triton_qsa import reference
+from triton_qsa.bench.catalogue import PAGE_SIZE
+from triton_qsa.bench.workloads import sample_rows
+from triton_qsa.key import Shape
+from triton_qsa.ops.select import select_blocks, select_paged_blocks
+
+PAGE_KEYS = PAGE_SIZE // 4
+SPREAD = 32  # Q and K are normal, rounded to integers. Every sum is then exact, and so is the right result.
+PEER_SCORES = 2**25  # At a time: the 128 MiB that SGLang allows itself.
+
+
+class Unordered(NamedTuple):
+    """A peer's result, which may be in any order and break ties in any way."""
+
+    indices: Tensor
+
+
+class IndexInputs:
+    """Random index queries and keys for these rows. `packed` and `paged` are the two ops' arguments."""
+
+    def __init__(
+        self, request_ids: Tensor, positions: Tensor, shape: Shape, top_k: int, device: torch.device, paged: bool
+    ) -> None:
+        generator, dtype = torch.Generator().manual_seed(0), getattr(torch, shape.dtype)
+
+        def integers(*size: int) -> Tensor:
+            return (torch.randn(*size, shape.dim, generator=generator) * SPREAD).round().to(device, dtype)
+
+        lengths, requests = ((positions + 1) // 4).to(request_ids.dtype), int(request_ids.max()) + 1
+        longest = lengths.new_zeros(requests).scatter_reduce_(0, request_ids.long(), lengths, "amax")
+        pages = (-(-longest // PAGE_KEYS)).clamp(min=1).tolist()
+        order = torch.randperm(sum(pages), generator=generator, dtype=request_ids.dtype)
+        table = torch.nn.utils.rnn.pad_sequence(list(order.split(pages)), batch_first=True)
+        starts = torch.tensor([0, *pages], dtype=lengths.dtype).cumsum(0, dtype=lengths.dtype)[request_ids] * PAGE_KEYS
+        q, cache = integers(len(positions), shape.q_heads), integers(sum(pages), PAGE_KEYS, 1)
+
+        self.device, self.top_k, self.is_paged = device, top_k, paged
+        self.packed = q, cache[order.to(device)].flatten(0, 1), starts.to(device), (starts + lengths).to(device)
+        self.paged = q, cache, table.to(device), request_ids.to(device), lengths.to(device)
+        self.useful_flops = 2 * shape.q_heads * shape.dim * int(lengths[lengths > top_k].sum())
+        self._rows = sample_rows(len(q))
+        self._ranges = starts[self._rows].tolist(), (starts + lengths)[self._rows].tolist()
+        self._expected = reference.select(q[self._rows], self.packed[1], *self._ranges, top_k)
+        self._whole: Tensor | None = None
+
+    def call(self, backend: str) -> Callable[[], Tensor]:
+        if self.is_paged:
+            return partial(select_paged_blocks, *self.paged, self.top_k, backend=backend)
+        return partial(select_blocks, *self.packed, self.top_k, backend=backend)
+
+    def mismatch(self, result: Sequence[Tensor]) -> str | None:
+        """The sample is held to the reference, and all our rows to the torch backend, if that passes the sample."""
+        sample = result[0][self._rows].tolist()
+        if isinstance(result, Unordered):
+            return None if self._scores(sample) == self._scores(self._expected) else "it doesn't select the best keys"
+        if sample != self._expected:
+            return "the selection isn't the reference's"
+        if self._whole is None:
+            self._whole = self.call("torch")()
+        wrong = (result[0] != self._whole).any(1).nonzero()
+        trusted = self._whole[self._rows].tolist() == self._expected
+        return f"row {int(wrong[0])} differs from the torch backend's" if trusted and len(wrong) else None
+
+    def _scores(self, selections: list[list[int]]) -> list[list[float]]:
+        q, keys = self.packed[:2]
+        return [
+            sorted(
+                reference.index_scores(
+                    q[row], keys[[start + key for key in set(chosen) if 0 <= key < end - start]]
+                ).tolist()
+            )
+            for row, start, end, chosen in zip(self._rows, *self._ranges, selections, strict=True)
+        ]
+
+
+def _einsum_and_topk(inputs: IndexInputs) -> Callable[[], Unordered]:
+    """It is told each request's rows and keys on the host."""
+    q, keys, starts, ends = inputs.packed
+    firsts, counts = (x.tolist() for x in starts.unique_consecutive(return_counts=True))
+    chunks, row = [], 0
+    for first, count in zip(firsts, counts, strict=True):
+        step = max(PEER_SCORES // max(int(ends[row : row + count].max()) - first, 1), 1)
+        for rows in (slice(start, min(start + step, row + count)) for start in range(row, row + count, step)):
+            chunks.append((rows, keys[first : int(ends[rows].max()), 0], ends[rows, None] - first))
+        row += count
+
+    def call() -> Unordered:
+        out = starts.new_full((len(q), inputs.top_k), -1)
+        for rows, own, lengths in chunks:
+            scores = torch.einsum("rhd,kd->rhk", q[rows].float(), own.float()).relu_().sum(1)
+            best = scores.masked_fill_(torch.arange(len(own), device=q.device) >= lengths, -1)
+            values, indices = best.topk(min(inputs.top_k, len(own)), sorted=False)
+            out[rows, : indices.shape[1]] = indices.masked_fill_(values < 0, -1)
+        return Unordered(out)
+
+    return call
+
+
+def _sglang(inputs: IndexInputs) -> Callable[[], Unordered]:
+    """Its own kernels for the device, which on an NPU are sgl_kernel_npu's."""
+    indexer = import_module("sglang.srt.layers.attention.qsa.qsa_indexer").QSAIndexer
+    q, cache, table, requests, lengths = inputs.paged
+    sizes = SimpleNamespace(block_topk=inputs.top_k, index_n_heads=q.shape[1])
+    if inputs.is_paged:
+        paging = table[requests], lengths, table.shape[1] * PAGE_KEYS
+        call = partial(indexer.select_decode_tokens, sizes, q, cache, *paging, None, None)
+    else:
+        call = partial(indexer.select_prefill_tokens, sizes, *inputs.packed, None, None, int(lengths.max()))
+    return lambda: Unordered(call(defer_expansion=True))
+
+
+SGLANGS_INDEXER = "SGLang indexer"
+INDEXER_PEERS: dict[str, Callable[[IndexInputs], Callable[[], Any]]] = {
+    "einsum and topk": _einsum_and_topk,
+    SGLANGS_INDEXER: _sglang,
+}
