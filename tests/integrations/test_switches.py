@@ -14,7 +14,8 @@ from triton_qsa.integrations.sglang.switches import NATIVE, SWAP, read_switches
     ("values", "parts"),
     [
         (["1", "true", " Yes\r", "ON", "y", "prefill", "Prefill,prefill"], ("prefill",)),
-        (["all", "ALL", "prefill,decode", "decode, prefill", "all,decode"], ("prefill", "decode")),
+        (["prefill,decode", "decode, prefill"], ("prefill", "decode")),
+        (["all", "ALL", "all,decode", "indexer,decode,prefill"], ("prefill", "decode", "indexer")),
         (["decode"], ("decode",)),
         (["", " ", "0", "False", "no", "off", "N"], None),
     ],
@@ -29,8 +30,8 @@ def test_spellings(values, parts):
 @pytest.mark.parametrize(
     ("name", "value", "choices"),
     [
-        (SWAP, "2", "false .0, false.*, all, or a comma-separated list of prefill and decode"),
-        (SWAP, "prefill,verify", "list of prefill and decode"),
+        (SWAP, "2", "false .0, false.*, all, or a comma-separated list of prefill, decode, indexer"),
+        (SWAP, "prefill,verify", "list of prefill, decode, indexer"),
         (SWAP, "0,prefill", "list of"),
         (NATIVE, "all", r"true \(1, true, .*\) or false \(0, false, .*\)"),
     ],

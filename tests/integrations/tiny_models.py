@@ -62,8 +62,11 @@ def tiny_model(family, vision=False, **changes):
 
 
 if __name__ == "__main__":
+    # With 16 index heads no score is zero, so no tie is broken in SGLang's way or in ours.
     one_layer = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"]}  # Linear attention needs a device.
-    tiny_model("Qwen4", vision=True, indexer_budget=2048, **one_layer).bfloat16().save_pretrained(sys.argv[1])
+    tiny_model("Qwen4", vision=True, indexer_budget=2048, indexer_n_heads=16, **one_layer).bfloat16().save_pretrained(
+        sys.argv[1]
+    )
     path = Path(sys.argv[1], "config.json")
     saved = json.loads(path.read_bytes())
     saved["text_config"] |= {"layer_types": ["full_attention"], "full_attention_interval": 1}  # SGLang's names.

@@ -20,7 +20,9 @@ def plugin(monkeypatch):
     for name in (switches.SWAP, switches.NATIVE, switches.RECORD):
         monkeypatch.delenv(name, raising=False)
     originals = []  # SGLang can't take a hook off.
-    for owner, _, name in (f"{install.PACKAGE}.{target}".rpartition(".") for target in install.TARGETS):
+    for owner, _, name in (
+        f"{install.PACKAGE}.{target}".rpartition(".") for target in install.TARGETS | install.INDEXER_TARGETS
+    ):
         holders = [resolve_name(owner), standin_server.module, sys.modules[f"{install.PACKAGE}.qsa"]]
         originals += [(holder, name, vars(holder)[name]) for holder in holders if name in vars(holder)]
     originals = [entry for entry in originals if entry[1] != "__init__" or isinstance(entry[0], type)]
@@ -30,7 +32,7 @@ def plugin(monkeypatch):
             setattr(*entry)
         plugins.HookRegistry.reset()
         plugins._plugins_loaded = False
-        startup._warm_once.cache_clear()
+        startup._once.cache_clear()
 
     def load(swap=None, backend="triton", **variables):
         for name, value in {switches.SWAP: swap, "TRITON_QSA_BACKEND": backend, **variables}.items():

@@ -37,7 +37,8 @@ def test_log_probabilities_match_with_the_plugin_on_and_off(tmp_path):
     assert (on - off).abs().mean() < 0.0005  # Losing one of each row's 512 blocks gives 0.0008, and 0.11 at most.
     assert (on - off).abs().max() < 0.05
 
-    assert ("QSA attention for prefill and decode" in log_on, "leaves" in log_on) == (True, False)
-    assert "QSA attention for" not in log_off
+    assert ("QSA kernels for prefill, decode, indexer" in log_on, "leaves" in log_on) == (True, False)
+    assert "QSA kernels for" not in log_off
+    assert "the 16x64 indexer in bfloat16 on cpu: torch" in log_on
     blocks, positions = read_windows(tmp_path / "own.npz")["ctx2501_layer0"]
     assert (int(positions[0]), bool((blocks[-1] >= 0).all()), int(blocks.max()) > 512) == (2048, True, True)

@@ -67,7 +67,7 @@ def test_one_line_says_what_was_swapped_and_with_which_table(plugin, npu, caplog
     for _ in range(2):
         Server("npu")
     (line,) = lines(caplog, "swaps")
-    assert "SGLang 1.0.1's QSA attention for prefill and decode (backend auto)" in line
+    assert "SGLang 1.0.1's QSA kernels for prefill, decode, indexer (backend auto)" in line
     assert "tuning: shipped table Ascend910_9362-triton3.6.json, then built-in default" in line
 
 
@@ -75,7 +75,9 @@ def test_a_new_backend_warms_its_own_shape_and_the_folded_one(plugin, npu, monke
     warmed = []
     monkeypatch.setattr(machine, "interpreting", lambda: False)
     monkeypatch.setattr("triton_qsa.backends.triton.decline", lambda _: None)
-    monkeypatch.setattr("triton_qsa.backends.triton.warmup", lambda shape, _, __, types: warmed.append((shape, types)))
+    monkeypatch.setattr(
+        "triton_qsa.backends.triton.warmup", lambda shape, _, __, types, top_ks: warmed.append((shape, types))
+    )
     shapes = passes((3, 1)), passes((12, 1))
     plugin("1", None)
     for _ in range(2):

@@ -88,8 +88,8 @@ class Hooks:
         original(sglang, runner)
         device = machine.default_device() if sglang.device not in (None, "cpu") else torch.device("cpu")
         startup.announce(self._switches, device)
-        if self._switches.parts and sglang.qsa_profile and machine.stack(device).device_type != "cpu":
-            startup.warm(runner.model_config, device)
+        if sglang.qsa_profile and machine.stack(device).device_type != "cpu":
+            startup.warm(self._switches, runner.model_config, sglang.qsa_profile, device)
 
     def forward(
         self,

@@ -29,6 +29,23 @@ TARGETS = {
         "q k_cache v_cache slot_table indices cu_q kv_lens scale max_q",
     ),
 }
+# Likewise, for the functions of `indexer`.
+INDEXER_TARGETS = {
+    "qsa.qsa_indexer.QSAIndexer.select_prefill_tokens": (
+        "select_prefill",
+        "self q compressed_keys row_starts row_ends query_positions sequence_lengths_for_rows max_row_keys "
+        "defer_expansion",
+    ),
+    "qsa.qsa_indexer.QSAIndexer.select_decode_tokens": (
+        "select_decode",
+        "self q compressed_cache compressed_page_table compressed_lengths max_model_len query_positions "
+        "sequence_lengths defer_expansion rows_per_request",
+    ),
+    "qsa.kernel.expand_qsa_block_indices": (
+        None,
+        "block_indices query_positions sequence_lengths compress_ratio token_topk",
+    ),
+}
 
 
 def _mismatch(target: str, expected: str) -> str | None:
@@ -41,17 +58,19 @@ def _mismatch(target: str, expected: str) -> str | None:
 
 def install(switches: Switches) -> None:
     versions = f"this is SGLang {metadata.version('sglang')}, and the plugin supports {SUPPORTED}"
-    for target, (_, parameters) in TARGETS.items():
+    indexer_targets = INDEXER_TARGETS if "indexer" in switches.parts else {}
+    for target, (_, parameters) in (TARGETS | indexer_targets).items():
         if fault := _mismatch(f"{PACKAGE}.{target}", parameters):
             raise RuntimeError(f"{versions}: {fault}")
     try:
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+        from triton_qsa.integrations.sglang import indexer
         from triton_qsa.integrations.sglang.hooks import Hooks
     except ImportError as error:
         raise RuntimeError(f"{versions}: {error}") from error
 
-    hooks = Hooks(switches)
-    for target, (method, _) in TARGETS.items():
-        if method:
-            HookRegistry.register(f"{PACKAGE}.{target}", getattr(hooks, method), HookType.AROUND)
+    for hooks, targets in (Hooks(switches), TARGETS), (indexer, indexer_targets):
+        for target, (name, _) in targets.items():
+            if name:
+                HookRegistry.register(f"{PACKAGE}.{target}", getattr(hooks, name), HookType.AROUND)

@@ -20,7 +20,7 @@ def stays(calls: str, reason: str, level: int = logging.WARNING) -> None:
 def backend_for(switches: Switches, part: str, mode: Any, batch_invariant: bool) -> str | None:
     """The ops' `backend` for a forward mode, or None if that isn't swapped."""
     # A mixed batch decodes through prefill, so a row's bits are its own only if both have the same kernel.
-    if part in switches.parts or (batch_invariant and switches.parts):
+    if part in switches.parts or (batch_invariant and switches.attention):
         return "auto"
     return "cann" if switches.native_prefill and mode.name == "EXTEND" else None
 
@@ -44,7 +44,7 @@ def unservable(sglang: Any, layer: Any, batch: Any, q: Tensor, save_kv_cache: bo
 
 def takes(case: Case, part: str, backend: str, folded: bool) -> bool:
     """Whether we serve calls of this case. It logs why not."""
-    calls = f"some {part} at {case.key.shape}"
+    calls = f"some {part} with {case.key.shape}"
     if backend == "cann":
         if reason := dispatch.BACKENDS["cann"].decline(case):
             stays(calls, reason)

@@ -15,23 +15,28 @@ from triton_qsa.key import rank_heads
 from triton_qsa.log import log_once
 from triton_qsa.ops.attention import warmup
 from triton_qsa.ops.checks import FLOATS
+from triton_qsa.ops.select import warmup_indexer
 from triton_qsa.tuning import lookup
 
 
 def announce(switches: Switches, device: torch.device) -> None:
-    swapped = [f"{' and '.join(switches.parts)} (backend {dispatch.wanted('auto')})"] if switches.parts else []
+    swapped = [f"{', '.join(switches.parts)} (backend {dispatch.wanted('auto')})"] if switches.parts else []
     if switches.native_prefill and "prefill" not in switches.parts:
         swapped.append("plain EXTEND (backend cann)")
     tables = ", then ".join([*lookup.table_names(machine.stack(device), lookup.user_folder()), lookup.DEFAULT])
     versions = f"triton-qsa {__version__} swaps SGLang {metadata.version('sglang')}'s"
-    log_once(logging.INFO, f"{versions} QSA attention for {' and '.join(swapped)}; tuning: {tables}")
+    log_once(logging.INFO, f"{versions} QSA kernels for {' and '.join(swapped)}; tuning: {tables}")
 
 
-def warm(model: Any, device: torch.device) -> None:
-    """For the shapes that this rank sees of a `ModelConfig`."""
-    if model.dtype in FLOATS:
+def warm(switches: Switches, model: Any, profile: Any, device: torch.device) -> None:
+    """For the shapes that this rank sees of a `ModelConfig` and a `QSAProfile`."""
+    if switches.attention and model.dtype in FLOATS:
         for heads in rank_heads(model.num_attention_heads, model.get_total_num_kv_heads(), get_parallel().attn_tp_size):
-            _warm_once(*heads, model.head_dim, model.dtype, index_dtypes=USUAL_INDEX_DTYPES, device=device)
+            _once(warmup, *heads, model.head_dim, model.dtype, index_dtypes=USUAL_INDEX_DTYPES, device=device)
+    if "indexer" in switches.parts:  # SGLang's index cache is BF16 or FP8, whatever the model is.
+        _once(warmup_indexer, profile.n_heads, profile.head_dim, top_k=profile.block_topk, device=device)
 
 
-_warm_once = cache(warmup)  # Speculative decoding makes a backend for each step.
+@cache  # Speculative decoding makes a backend for each step.
+def _once(function: Any, *args: Any, **kwargs: Any) -> None:
+    function(*args, **kwargs)

@@ -8,7 +8,7 @@ SWAP = "TRITON_QSA_SGLANG"
 NATIVE = "SGLANG_NPU_QSA_NATIVE_PREFILL"
 RECORD = "TRITON_QSA_RECORD"
 
-PARTS = ("prefill", "decode")
+PARTS = ("prefill", "decode", "indexer")
 TRUE = ("1", "true", "yes", "on", "t", "y")
 FALSE = ("0", "false", "no", "off", "f", "n")
 
@@ -17,6 +17,10 @@ class Switches(NamedTuple):
     parts: tuple[str, ...]
     native_prefill: bool
     record: Path | None
+
+    @property
+    def attention(self) -> tuple[str, ...]:
+        return tuple(part for part in self.parts if part != "indexer")
 
 
 def read_switches(environment: Mapping[str, str]) -> Switches | None:
@@ -27,7 +31,7 @@ def read_switches(environment: Mapping[str, str]) -> Switches | None:
         raise ValueError(f"{NATIVE} must be {booleans}, but is {environment[NATIVE]!r}")
     names = {"prefill"} if swap in TRUE else set() if swap in FALSE else {name.strip() for name in swap.split(",")}
     if not names <= {*PARTS, "all"}:
-        choices = f"{booleans}, all, or a comma-separated list of {' and '.join(PARTS)}"
+        choices = f"{booleans}, all, or a comma-separated list of {', '.join(PARTS)}"
         raise ValueError(f"{SWAP} must be {choices}, but is {environment[SWAP]!r}")
     parts = tuple(part for part in PARTS if names & {part, "all"})
     record = environment.get(RECORD, "").strip()

@@ -1,0 +1,93 @@
+"""SGLang's real indexer methods, metadata and compressed cache, with our selection and with its own."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.integrations.sglang.standin_server import BUDGET, Server
+
+# isort: split
+from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
+
+from triton_qsa.backends import triton
+from triton_qsa.bench.indexer import INDEXER_PEERS, SGLANGS_INDEXER, IndexInputs
+from triton_qsa.key import Shape
+
+INDEXER = SimpleNamespace(index_n_heads=4, block_topk=BUDGET // 4, token_topk=BUDGET, compress_ratio=4)
+
+
+@pytest.fixture
+def selections(monkeypatch):
+    """What our Triton indexer is given."""
+    seen, select = [], triton.select
+    monkeypatch.setattr(triton, "select", lambda scoring, config: seen.append(scoring) or select(scoring, config))
+    return seen
+
+
+def tokens(mode, *requests, dtype=torch.bfloat16, padded_heads=4, **options):
+    """Each row's selected tokens, sorted. No score is zero, so there are no ties."""
+    server = Server("cpu", tokens=3000)
+    server.pool.qsa_compressed_flat.copy_(torch.rand(server.pool.qsa_compressed_flat.shape))
+    batch = server.batch(mode, *requests)
+    server.backend.init_forward_metadata(batch)
+    metadata = server.backend.forward_metadata.indexer_metadata
+    q = torch.nn.functional.pad(torch.rand(len(batch.positions), 4, 128), (0, 0, 0, padded_heads - 4)).to(dtype)
+    rows = batch.positions, metadata.get_seqlens_expanded()
+    if mode == "EXTEND":
+        keys, starts, ends, _ = metadata.get_prefill_mqa_inputs(0, batch.positions)
+        selected = QSAIndexer.select_prefill_tokens(INDEXER, q, keys.to(dtype), starts, ends, *rows, **options)
+    else:
+        cache, *paging = metadata.get_decode_mqa_inputs(0)
+        selected = QSAIndexer.select_decode_tokens(INDEXER, q, cache.to(dtype), *paging, *rows, **options)
+    return selected.sort().values
+
+
+@pytest.fixture(autouse=True)
+def unwatched(memory, monkeypatch):
+    """SGLang's own kernel gathers the keys, with masks that ours mustn't have."""
+    monkeypatch.setattr(memory, "_check", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [
+        (("EXTEND", (2600, 5), (0, 9), (2044, 12)), {}),
+        (("EXTEND", (2600, 3)), {"defer_expansion": True}),
+        (("EXTEND", (0, 2)), {}),
+        (("DECODE", (2903, 1), (70, 1), (2500, 1)), {"padded_heads": 8}),
+        (("TARGET_VERIFY", (2622, 4), (2049, 4)), {}),
+        (("TARGET_VERIFY", (2622, 4), (2049, 4)), {"rows_per_request": 4, "defer_expansion": True}),
+        (("DRAFT_EXTEND_V2", (2700, 3)), {}),
+    ],
+)
+def test_we_select_what_sglang_does(plugin, selections, batch, options):
+    plugin("prefill,decode")
+    expected = tokens(*batch, **options)
+    assert not selections
+    plugin.unload()
+    plugin("indexer")
+    assert torch.equal(tokens(*batch, **options), expected)
+    assert len(selections) == (batch != ("EXTEND", (0, 2)))  # That one has no key yet.
+
+
+def test_an_fp8_index_cache_stays_with_one_line(plugin, selections, caplog):
+    plugin("indexer")
+    for _ in range(2):
+        assert tokens("DECODE", (2500, 1), dtype=torch.float8_e4m3fn).shape == (1, BUDGET + 3)
+    assert (caplog.text.count("leaves the selection to SGLang"), selections) == (1, [])
+
+
+def test_a_new_backend_warms_the_indexer(plugin, npu, monkeypatch):
+    warmed = []
+    monkeypatch.setattr("triton_qsa.dispatch.warm", lambda _, shape, *rest: warmed.append((shape, *rest)))
+    plugin("indexer")
+    Server("npu")
+    assert warmed == [(Shape(4, 1, 128, indexer=True), "auto", [torch.int32] * 4, [512])]
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_the_benchmark_can_call_sglangs_own(paged):
+    rows = torch.tensor([0, 0, 1], dtype=torch.int32), torch.tensor([2500, 2501, 90])
+    inputs = IndexInputs(*rows, Shape(4, 1, 128, indexer=True), 512, torch.device("cpu"), paged)
+    assert inputs.mismatch(INDEXER_PEERS[SGLANGS_INDEXER](inputs)()) is None
