@@ -84,7 +84,7 @@ def warm(
 ) -> None:
     for config in triton_configs(device, shape, backend):
         if not machine.interpreting():
-            triton.warmup(shape, device, config, index_dtypes, [k for k in top_ks if k <= SORT_SIZES[-1]])
+            triton.warmup(shape, device, config, index_dtypes, [k for k in top_ks if 0 < k <= SORT_SIZES[-1]])
 
 
 def triton_configs(device: torch.device, shape: Shape, backend: str) -> list[Config]:

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from triton.runtime.interpreter import interpreter_builder
 from triton.runtime.jit import KernelInterface
 
 from tests.support import ON_CPU, indices
@@ -28,13 +29,13 @@ def test_scratch_is_bounded_and_nothing_syncs(monkeypatch, cores, device_type, c
     )
     cores(count)
     config = default_for(Shape(heads, 1, dim, indexer=True), device_type)
-    for rows, paged in (8193, False), (4096, False), (300, False), (7, False), (1, True), (512, True):
+    for rows, requests in (8193, 0), (4096, 0), (300, 0), (7, 0), (1, 1), (512, 512), (41 * 16, 41):
         q, per_row = torch.empty(rows, heads, dim, device="meta"), torch.empty(rows, device="meta")
         keys = torch.empty(262_144, dim, device="meta")
-        table = torch.empty(rows, 16_384, device="meta") if paged else None
+        table = torch.empty(requests, 16_384, device="meta") if requests else None
         allocated.clear()
         launches.clear()
-        scoring = Scoring(q, keys.unflatten(0, (-1, 16)) if paged else keys, table, per_row, per_row, top_k)
+        scoring = Scoring(q, keys.unflatten(0, (-1, 16)) if requests else keys, table, per_row, per_row, top_k)
         out = launch_select.select(scoring, config)
         assert sum(x.nbytes for x in allocated) - out.nbytes <= 128 * 2**20
         assert (len(launches) <= 3, max(launches) <= 8 * count) == (True, True)
@@ -50,12 +51,14 @@ def keys_read(memory, ranges, keys, top_k=16):
 
 
 @pytest.mark.skipif(not ON_CPU, reason="it watches the interpreter")
-def test_a_tile_reads_each_key_of_its_rows_ranges_once_and_no_other(memory, cores):
+def test_a_tile_reads_its_rows_ranges_together_and_no_other_key(memory, cores):
     cores(1)
     ranges = (5, 300), (5, 301), (250, 400), (410, 426), (430, 430), (500, 517), (900, 9200)
     expected = np.zeros(9300, int)
     expected[5:400] = expected[500:517] = expected[900:9200] = 1
-    assert np.array_equal(keys_read(memory, ranges, 9300), expected)
+    reads = keys_read(memory, ranges, 9300)
+    assert np.array_equal(reads > 0, expected)
+    assert reads[5:260].max() == reads[900:9000].max() == 1
 
 
 @pytest.mark.skipif(not ON_CPU, reason="it watches the interpreter")
@@ -70,3 +73,18 @@ def test_a_keys_offset_has_64_bits(tmp_path):
     keys[515:] = 1
     q = torch.ones(1, 4, 64, dtype=torch.bfloat16)
     assert select_blocks(q, keys, indices([512]), indices([520]), 5, backend="triton").tolist() == [[3, 4, 5, 6, 7]]
+
+
+@pytest.mark.skipif(not ON_CPU, reason="it changes the interpreter")
+def test_a_negative_zero_ranks_as_zero(monkeypatch):
+    q, keys = torch.ones(1, 1, 64, dtype=torch.bfloat16), torch.zeros(100, 1, 64, dtype=torch.bfloat16)
+    keys[::2, 0, 0] = torch.arange(1, 51)
+    maximum = interpreter_builder.create_maximumf
+
+    def signed(*operands):
+        result = maximum(*operands)
+        result.data[result.data == 0] = -0.0
+        return result
+
+    monkeypatch.setattr(interpreter_builder, "create_maximumf", signed)
+    assert select_blocks(q, keys, indices([0]), indices([100]), 3, backend="triton").tolist() == [[94, 96, 98]]

@@ -5,7 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from tests.support import DEVICE, indices
-from triton_qsa import dispatch, reference, select_blocks, select_paged_blocks
+from triton_qsa import dispatch, reference, select_blocks, select_paged_blocks, warmup_indexer
 from triton_qsa.backends import triton
 from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.bench.catalogue import INDEXER_SHAPES
@@ -170,6 +170,16 @@ def test_bad_arguments_are_named(change, error, message):
     good = {"index_q": integers(2, 4, 64).cpu(), "index_k": integers(9, 1, 64).cpu()}
     with pytest.raises(error, match=message):
         select_blocks(**good | dict.fromkeys(("row_starts", "row_ends"), torch.zeros(2).int()) | change)
+
+
+@pytest.mark.parametrize("top_k", [0, 8, 4000])
+def test_warming_up_takes_any_top_k(monkeypatch, top_k):
+    warmed = []
+    monkeypatch.setattr(dispatch.machine, "interpreting", lambda: False)
+    monkeypatch.setattr(triton, "decline", lambda _: None)
+    monkeypatch.setattr(triton, "select", lambda scoring, _: warmed.append(scoring.top_k))
+    warmup_indexer(4, 64, top_k=top_k, backend="triton")
+    assert warmed == [8] * 4 * (top_k == 8)
 
 
 def test_compiles_to_one_graph_and_takes_inputs_with_gradients():

@@ -141,8 +141,8 @@ with standin_device("Ascend910_9362") as launches:
         tl.store(y + tl.arange(0, 8192), tl.exp(tl.load(x + tl.arange(0, 8192))))
 
     @triton.jit
-    def scan(x, y):
-        tl.store(y + tl.arange(0, 64), tl.cumprod(tl.load(x + tl.arange(0, 64)), 0))
+    def root(x, y):
+        tl.store(y + tl.arange(0, 64), tl.sqrt(tl.load(x + tl.arange(0, 64))))
 
     x, y, half = torch.ones(2**16), torch.zeros(2**16), torch.ones(4096, dtype=torch.bfloat16)
     findings["work"] = {}
@@ -153,7 +153,7 @@ with standin_device("Ascend910_9362") as launches:
         "small copies": (lambda: copy[(1,)](x, y, 640, 64), {}),
         "exponential": (lambda: exponential[(1,)](x, y), {}),
         "product": (lambda: product[(1,)](half, half, y), {}),
-        "unknown": (lambda: scan[(1,)](x, y), {}),
+        "unknown": (lambda: root[(1,)](x, y), {}),
         "out of bounds": (lambda: exponential[(1,)](x[:8191], y), {}),
     }.items():
         call()

@@ -75,5 +75,5 @@ def test_model_counts_vector_and_cube_work(lowered):
 
 
 def test_model_refuses_what_it_cannot_account_for(lowered):
-    assert "the model doesn't know vcumprod" in lowered["work"]["unknown"]
+    assert "the model doesn't know vsqrt" in lowered["work"]["unknown"]
     assert "outside x" in lowered["work"]["out of bounds"]

@@ -56,7 +56,7 @@ def test_models_each_window_of_a_file(tmp_path):
     # Each of 20 cores has one tile, of 128 blocks and its tails: nine steps, of both products and the mask's.
     assert record["pipes"]["tile cube M"] == pytest.approx((10 * (512 + 32) + 9 * 512) / 1500)
     assert 5 * 10 < record["modelled_us"] < min(record["serial_us"], record["slow_copy_us"])
-    # Each core has one tile there too, of nine steps of 256 keys.
+    # Each core has one tile there too, of nine pairs of steps of 128 keys.
     assert selection["pipes"]["select cube M"] == pytest.approx(9 * 64 * 256 * 128 / 16**3 / 1500)
     assert selection["cube_floor_us"] == pytest.approx(200 * 2274.75 * 4 * 128 / 16**3 / 20 / 1500, rel=1e-3)
     assert selection["baseline_us"] > selection["cube_floor_us"]

@@ -96,7 +96,7 @@ def default_for(shape: Shape, device_type: str) -> Config:
         return default_config(shape.group, device_type)
     if device_type == "cuda":
         return SelectConfig(summed=True, lines=16, step=128, segment=4096)
-    return SelectConfig(summed=False, lines=64, step=256, segment=8192)
+    return SelectConfig(summed=False, lines=64, step=128, segment=8192)
 
 
 @cache

@@ -34,13 +34,15 @@ def layout(scoring: Scoring, config: SelectConfig, cores: int) -> Layout:
     if scoring.page_table is not None:
         lines = min(lines, power_of_two(DRAFT_ROWS * row_lines, 16))
     most = lines // row_lines
-    cores = min(cores, SCRATCH_BYTES // (8 * (lines * config.segment + most * kept)))
+    per_program = 8 * (lines * config.segment + most * kept)
+    cores = min(cores, SCRATCH_BYTES // per_program)
     if scoring.page_table is None:  # Tiles shrink until the cores' last turn is full, with a row for each vector core.
         tile_rows = min(most, 2 * ceil(rows / (2 * cores * ceil(rows / (most * cores)))))
     else:  # Only a request's own rows share keys.
         tile_rows = min(most, max(rows // len(scoring.page_table), 1))
     tiles = ceil(rows / tile_rows)
-    splits = max(min(cores // tiles, ceil(scoring.longest / config.segment), JOIN_SIZE // scoring.top_k), 1)
+    spare = min(cores, SCRATCH_BYTES // (per_program + 8 * tile_rows * scoring.top_k)) // tiles  # With their results.
+    splits = max(min(spare, ceil(scoring.longest / config.segment), JOIN_SIZE // scoring.top_k), 1)
     return Layout(tile_rows, splits, min(cores, tiles * splits), kept, lines)
 
 

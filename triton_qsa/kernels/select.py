@@ -28,20 +28,24 @@ def _multiply(
     lines = rows if SUMMED else rows * heads
     if not SUMMED:
         queries = tl.load(q + line * DIM + d, line < lines)
-    for key in range(first, end, STEP):
-        if page_table is None:
-            at = tl.cast(key, tl.int64) * key_stride
-        else:
-            page = tl.minimum(tl.maximum(tl.load(page_table + key // page_size), 0), pages - 1)
-            at = page.to(tl.int64) * page_stride + tl.cast(key % page_size, tl.int64) * key_stride
-        keys = tl.trans(tl.load(k_cache + at + strided(STEP, key_stride)[:, None] + d, column[:, None] < end - key))
-        if SUMMED:
-            block = tl.zeros([LINES, STEP], tl.float32)
-            for head in range(heads):
-                block += _relu(tl.dot(tl.load(q + (line * heads + head) * DIM + d, line < lines), keys))
-        else:
-            block = tl.dot(queries, keys)
-        tl.store(products + (key - first) + line * SEGMENT + column[None, :], block)
+    # Ascend's compiler gives a loop's product one buffer. With two in turn, one is stored while the other is made.
+    TURN: tl.constexpr = 1 if SUMMED else 2
+    for pair in range(first, end, TURN * STEP):
+        for half in tl.static_range(TURN):
+            key = tl.where(pair + half * STEP < end, pair + half * STEP, pair)  # An odd last step is done twice.
+            if page_table is None:
+                at = tl.cast(key, tl.int64) * key_stride
+            else:
+                page = tl.minimum(tl.maximum(tl.load(page_table + key // page_size), 0), pages - 1)
+                at = page.to(tl.int64) * page_stride + tl.cast(key % page_size, tl.int64) * key_stride
+            keys = tl.load(k_cache + at + strided(STEP, key_stride)[:, None] + d, column[:, None] < end - key)
+            if SUMMED:
+                block = tl.zeros([LINES, STEP], tl.float32)
+                for head in range(heads):
+                    block += _relu(tl.dot(tl.load(q + (line * heads + head) * DIM + d, line < lines), tl.trans(keys)))
+            else:
+                block = tl.dot(queries, tl.trans(keys))
+            tl.store(products + (key - first) + line * SEGMENT + column[None, :], block)
 
 
 @triton.jit

@@ -57,7 +57,7 @@ def _raise_floor(
     """
     candidates = tl.where(_over(scores, floor), scores, 0.0)
     peak = tl.max(row_max(tl.reshape(candidates, [scores.shape[0] // 64, 64])))
-    bits = candidates.to(tl.int32, bitcast=True)
+    bits = tl.maximum(candidates.to(tl.int32, bitcast=True), 0)  # Those of -0.0 would wrap.
     low, high = tl.maximum(floor, -1), tl.maximum(peak.to(tl.int32, bitcast=True), 0)
     aim = _root(wanted)
     excess, lack = _root(count) - aim, aim

@@ -25,6 +25,14 @@ TUNING_WORKLOADS = {
     "later chunk": (Request(8_000, 8_000),),
     "long context": (Request(56_000, 8_000),),
 }
+INDEXER_WORKLOADS = {
+    "decode": (Request(8_000, 1),) * 4,
+    "long decode": (Request(250_000, 1),) * 4,
+    "decode and verify": (Request(32_000, 1),) * 16 + (Request(32_000, 4),) * 4,
+    "short chunk": (Request(32_000, 256),),
+    "later chunk": (Request(24_000, 8_000),),
+    "long context": (Request(250_000, 8_000),),
+}
 # For Triton's interpreter, which takes seconds over one row of full width.
 TINY_WORKLOADS = {"tiny decode": (Request(70, 1),) * 2, "tiny chunk": (Request(90, 12),)}
 TINY_TOP_K = 16
@@ -81,7 +89,8 @@ def _both_ops(trial: Trial) -> tuple[Trial, Trial]:
 
 
 def tuning_trials(shape: Shape, top_k: int, tiny: bool) -> dict[Key, Trial]:
-    workloads, top_k = (TINY_WORKLOADS, TINY_TOP_K) if tiny else (TUNING_WORKLOADS, top_k)
+    workloads = INDEXER_WORKLOADS if shape.indexer else TUNING_WORKLOADS
+    workloads, top_k = (TINY_WORKLOADS, TINY_TOP_K) if tiny else (workloads, top_k)
     trials = [trial for name, requests in workloads.items() for trial in _both_ops(Trial(name, shape, requests, top_k))]
     if shape.indexer:  # Its paged form is for decode, and only for that.
         trials = [trial for trial in trials if ("decode" in trial.name) == (trial.selection == "paged")]

@@ -203,6 +203,10 @@ class Core:
 
     def elementwise(self, op: str, *rest: Any) -> None:
         *inputs, out, text = (x for x in rest if not isinstance(x, list))
+        if out.name == "cbuf":  # L1 is cleared before a masked load. `fixpipe` takes the masked part as undefined.
+            assert op == "vbrc", f"the model doesn't know {op} in L1"
+            self.note("work", "MTE2", prod(out.shape) * out.dtype.itemsize / rates.L2_TO_CORE)
+            return
         function, values = self.ELEMENTWISE[op], [_data(x) for x in inputs]
         if mode := op == "vcmp" and re.search(r"compare_mode = <(\w+)>", text):
             function = _COMPARE[mode[1]]
