@@ -53,7 +53,7 @@ class Rig:
     ) -> dict[Config, str]:
         """`jobs` at a time, and never beside a timed run. Returns the faults."""
         faults = {}
-        builds = [(shape, config, tuple(top_ks), int64) for config in configs]
+        builds = [(shape, config, top_k, int64) for config in configs for top_k in top_ks]
         builds = [build for build in builds if build not in self._compiled]
         for start in range(0, len(builds), self.jobs):
             wave = list(zip(self._compilers, builds[start:], strict=False))

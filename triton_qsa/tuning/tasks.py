@@ -1,6 +1,6 @@
 """What a worker process does with the device: it builds inputs, compiles, and checks and times one candidate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from importlib import import_module
@@ -37,11 +37,11 @@ def cores() -> int:
     return int(import_module("triton_qsa.kernels.target").cores(machine.default_device()))
 
 
-def build(shape: Shape, config: Config, top_ks: Sequence[int], int64: bool) -> None:
+def build(shape: Shape, config: Config, top_k: int, int64: bool) -> None:
     """Fills Triton's cache on disk, and launches nothing."""
     with import_module("triton_qsa.kernels.target").compiling_only():
         for index_dtypes in [USUAL_INDEX_DTYPES] + [(torch.int64,) * 4] * int64:
-            triton.warmup(shape, machine.default_device(), config, index_dtypes, top_ks)
+            triton.warmup(shape, machine.default_device(), config, index_dtypes, [top_k])
 
 
 @lru_cache(maxsize=1)
