@@ -21,6 +21,11 @@ STEP_TOKENS = 64  # Gathered or multiplied at a time. The cube reads pages in pl
 COMPILER_OPTIONS = {"npu": ("multibuffer", "unit_flag", "sync_solver"), "cuda": ("num_warps", "num_stages")}
 
 
+def sort_size(top_k: int) -> int:
+    """The narrowest sort that holds a row of top_k blocks."""
+    return next(size for size in SORT_SIZES if size >= top_k)
+
+
 class KernelConfig(
     Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, repr_omit_defaults=True, kw_only=True
 ):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from triton_qsa.kernels import target
-from triton_qsa.kernels.config import PAGE_STEP, SORT_SIZES, SelectConfig
+from triton_qsa.kernels.config import PAGE_STEP, SelectConfig, sort_size
 from triton_qsa.kernels.prepare import SPAN
 from triton_qsa.kernels.ranges import ranges_kernel
 from triton_qsa.kernels.select import STATE, join_kernel, select_kernel
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 def layout(scoring: Scoring, config: SelectConfig, cores: int) -> Layout:
     rows, heads, _ = scoring.q.shape
     row_lines = 1 if config.summed else heads
-    kept = 4 * next(size for size in SORT_SIZES if size >= scoring.top_k)
+    kept = 4 * sort_size(scoring.top_k)
     lines: int = config.lines
     if scoring.page_table is not None:
         lines = min(lines, power_of_two(DRAFT_ROWS * row_lines, 16))

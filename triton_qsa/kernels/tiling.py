@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triton_qsa.kernels.config import SORT_SIZES, TileConfig
+from triton_qsa.kernels.config import TileConfig, sort_size
 
 PIPELINE_BYTES = 60 * 2**20
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in three chunks.
@@ -87,7 +87,7 @@ def tiling(
     entries = min(queries * (top_k * max_share + 1), most)
     segments = ceil(entries / (segment // 4))
     capacity = segments * segment // 4
-    blocks = next(size for size in SORT_SIZES if size >= top_k)
+    blocks = sort_size(top_k)
     tiles = min(ceil(rows / queries), config.chunk_mib * 2**20 // (4 * (2 * capacity + 2 + queries * (blocks + 2))))
     splits = max(min(spare_cores, segments), 1) if tiles * queries >= rows else 1  # Only one chunk may be split.
     programs = min(cores, tiles * kv_heads * splits)

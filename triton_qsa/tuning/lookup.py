@@ -148,5 +148,5 @@ def batch_invariant_suggestions(shape: Shape, stack: Stack) -> list[Suggestion]:
     return [Suggestion(candidate, "batch-invariant default") for candidate in (rows_only, "torch")]
 
 
-def first_config(key: Key, stack: Stack, folder: Path | None = None) -> Config:
-    return next(s.candidate for s in suggestions(key, stack, folder) if isinstance(s.candidate, Config))
+def first_config(key: Key, stack: Stack) -> Config:
+    return next(s.candidate for s in suggestions(key, stack, None) if isinstance(s.candidate, Config))

@@ -6,7 +6,7 @@ from math import inf
 
 from triton_qsa import dispatch, machine
 from triton_qsa.bench.contenders import peers
-from triton_qsa.kernels.config import SORT_SIZES, Config
+from triton_qsa.kernels.config import SORT_SIZES, Config, sort_size
 from triton_qsa.key import Key
 from triton_qsa.tuning import lookup
 from triton_qsa.tuning.rig import Rig
@@ -63,9 +63,9 @@ class Tuner:
     def _measure(self, trial: Trial, candidates: Iterable[Candidate]) -> None:
         known = {*self._journal.results(trial.shape, str(trial)), *self._journal.faults(trial.shape)}
         new = [candidate for candidate in dict.fromkeys(candidates) if candidate not in known]
-        sort_size = next((size for size in SORT_SIZES if size >= trial.top_k), SORT_SIZES[-1])
+        top_ks = [sort_size(min(trial.top_k, SORT_SIZES[-1]))]
         self._on_step(trial)
-        faults = self._rig.compile(trial.shape, [c for c in new if isinstance(c, Config)], [sort_size])
+        faults = self._rig.compile(trial.shape, [c for c in new if isinstance(c, Config)], top_ks)
         for config, fault in faults.items():
             self._journal.add(trial.shape, str(trial), Result.of(config, fault=fault))
         for candidate in (candidate for candidate in new if candidate not in faults):
