@@ -74,7 +74,7 @@ def calls(soc: str, quick: bool) -> Iterator[tuple[Problem, TileConfig]]:
 
 
 def scorings(soc: str, quick: bool) -> Iterator[tuple[Scoring, Config]]:
-    """The same for the indexer. Its heads are no part of a specialisation."""
+    """A sample of the indexer's specialisations."""
     device_type = "cuda" if soc == GPU else "npu"
     usual = Shape(4, 1, 128, indexer=True)
     default = default_for(usual, device_type)
