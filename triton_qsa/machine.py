@@ -44,7 +44,9 @@ def import_problem(module: str) -> str | None:
 
 
 def default_device() -> torch.device:
-    """The current NPU or GPU, or else the CPU. Importing torch registers an installed torch_npu."""
+    """The current NPU or GPU, or else the CPU."""
+    # Torch leaves it out under TORCH_DEVICE_BACKEND_AUTOLOAD=0, which a parent that imported it before torch passes on.
+    import_problem("torch_npu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or accelerator.type not in ("npu", "cuda"):
         return torch.device("cpu")
@@ -61,7 +63,11 @@ def shared_memory_kib(gpu: torch.device) -> int:
 
 def capturing(device: torch.device) -> bool:
     """Whether an NPU graph is being captured, which rules out a sync with the host."""
-    return device.type == "npu" and bool(torch.get_device_module("npu").is_current_stream_capturing())
+    if device.type != "npu":
+        return False
+    npu = torch.get_device_module("npu")
+    with npu.device(device):  # It answers for the current device.
+        return bool(npu.is_current_stream_capturing())
 
 
 def versions(device: torch.device) -> dict[str, str]:
