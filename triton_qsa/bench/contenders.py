@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from triton_qsa import machine
 from triton_qsa.bench.indexer import INDEXER_PEERS, SGLANGS_INDEXER, IndexInputs
 from triton_qsa.bench.workloads import Batch, Inputs
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
@@ -64,6 +65,8 @@ def _sgl_kernel_npu_attention(inputs: Inputs) -> Call:
 
 def _sgl_kernel_npu_prefill(inputs: Inputs) -> Call:
     prefill = import_module("sgl_kernel_npu.operators.attention").qsa_prefill
+    if machine.device_name(inputs.device).startswith("Ascend950"):
+        raise ValueError("it isn't built for the Ascend 950")
     batch = _blocks(inputs)
     k, v, table = _flat(batch)
     calls = [  # It takes one request at a time.
@@ -115,8 +118,16 @@ PEERS: dict[str, dict[str, Callable[[Inputs], Call]]] = {  # By device type.
 SGLANGS_OWN = ("sgl_kernel_npu attention", "SGLang prefill", SGLANGS_INDEXER)  # What it runs without our plugin.
 
 
+def _tried(prepare: Callable[[Any], Call], inputs: Inputs | IndexInputs) -> Call:
+    """SGLang imports its kernels, and they check their arguments, only when called."""
+    call = prepare(inputs)
+    call()
+    return call
+
+
 def peers(device_type: str, indexer: bool) -> Mapping[str, Callable[[Any], Call]]:
-    return INDEXER_PEERS if indexer else PEERS.get(device_type, {})
+    known = INDEXER_PEERS if indexer else PEERS.get(device_type, {})
+    return {name: partial(_tried, prepare) for name, prepare in known.items()}
 
 
 def contenders(device_type: str, indexer: bool = False) -> dict[str, Callable[[Any], Call]]:

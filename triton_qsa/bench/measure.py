@@ -49,10 +49,10 @@ def first_call(call: Callable[[], Any]) -> tuple[Sequence[Tensor], float | None]
 
 def time_us(call: Callable[[], Any], device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
-    synchronize()
+    synchronize(device)
     start = time.perf_counter()
     call()
-    synchronize()
+    synchronize(device)
     return (time.perf_counter() - start) * 1e6
 
 
@@ -66,10 +66,10 @@ def measure(call: Callable[[], Any], inputs: Inputs | IndexInputs, runs: int) ->
 
     peak = None
     if device.type != "cpu":
-        before = module.memory_allocated()
-        module.reset_peak_memory_stats()
+        before = module.memory_allocated(device)
+        module.reset_peak_memory_stats(device)
         call()
-        peak = (module.max_memory_allocated() - before) / 2**20
+        peak = (module.max_memory_allocated(device) - before) / 2**20
 
     p20, p50, p80 = np.percentile([time_us(call, device) for _ in range(runs)], [20, 50, 80]).tolist()
     return {"p20_us": p20, "p50_us": p50, "p80_us": p80, "tflops": inputs.useful_flops / p50 / 1e6, "peak_mib": peak,
