@@ -6,6 +6,8 @@ from pkgutil import resolve_name
 
 import pytest
 
+os.environ["TRITON_INTERPRET"] = "1"  # Before SGLang imports Triton.
+
 from tests.integrations.sglang import standin_server
 from triton_qsa.backends import torch as torch_backend
 from triton_qsa.backends.triton import record_paths

@@ -24,7 +24,10 @@ BUDGET, DIM = 2048, 64
 
 
 class LooksLikeCuda(torch.Tensor):
-    """Sends SGLang down its CUDA branch, whose Triton kernels the interpreter can run."""
+    """Sends SGLang down its CUDA branch, whose Triton kernels the interpreter can run.
+
+    Its tensors on an NPU say the same, since it imports torch-npu's `transfer_to_npu`.
+    """
 
     is_cuda = True
 
@@ -169,7 +172,7 @@ class Server:
             patch("sglang.srt.layers.radix_attention.get_attn_backend", lambda: self.backend),
             patch("sglang.srt.layers.radix_attention.padded_extend_real_tokens", lambda *_: None),
         ):
-            q = q.as_subclass(LooksLikeCuda) if self.branch == "cuda" else q
+            q = q.as_subclass(LooksLikeCuda) if self.branch != "cpu" else q
             return self.layers[layer_id](q, k, v, batch, topk_indices=logical, **options).as_subclass(torch.Tensor)
 
     def forward(self, batch, change=lambda logical: logical, **options):

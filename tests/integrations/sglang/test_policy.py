@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -180,3 +181,21 @@ def test_context_parallel_prefill_stays(plugin, triton_calls, monkeypatch, caplo
     monkeypatch.setattr(module.QwenSparseAttnBackend, "_forward_extend_cp", lambda _, q, *rest: q)
     server.forward(batch)
     assert (len(lines(caplog, "shards this batch's context")), triton_calls) == (1, [])
+
+
+def test_a_layer_that_stores_no_kv_is_ours_on_an_npu(plugin, problems):
+    plugin("1", "torch")
+    server = Server("npu")
+    batch = server.batch("EXTEND", (0, 5))
+    out, logical = server.forward(batch, save_kv_cache=False)
+    assert (reference.relative_l2(out, server.expected(batch, logical)) < 0.004, len(problems)) == (True, 1)
+
+
+def test_a_layer_that_stores_no_kv_stays_on_a_gpu(plugin, problems, caplog, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "H100")
+    monkeypatch.setattr("sglang.srt.layers.attention.qsa.sparse_attn._sparse_gqa_prefill", kernel := MagicMock())
+    plugin("1", "torch")
+    server = Server("cuda")
+    server.forward(server.batch("EXTEND", (0, 5)), save_kv_cache=False)
+    (line,) = lines(caplog, "leaves")
+    assert ("aren't in the pool" in line, problems, kernel[0].call_count) == (True, [], 1)

@@ -39,6 +39,7 @@ class Forward:
     part: str
     backend: str
     batch_invariant: bool
+    stores_kv: bool
     own_rows: slice | None = None  # Under tensor parallelism, a rank gets some of the rows.
     build_slots: Callable[[], Tensor] | None = None  # Set while SGLang holds blocks in their place.
     reached: bool = False
@@ -61,8 +62,8 @@ def _current() -> Forward | None:
 
 
 @torch.compiler.disable  # Dynamo can't trace dispatch, whose caches it ignores.
-def _swapped(call: Callable[[], Tensor], forward: Forward, q: Tensor, save_kv_cache: bool) -> Tensor:
-    if reason := policy.unservable(forward.sglang, forward.layer, forward.batch, q, save_kv_cache):
+def _swapped(call: Callable[[], Tensor], forward: Forward, q: Tensor) -> Tensor:
+    if reason := policy.unservable(forward.sglang, forward.layer, forward.batch, q):
         policy.stays("attention", reason)
         return call()
     token = _forward.set(forward)
@@ -109,9 +110,8 @@ class Hooks:
         call = partial(original, sglang, q, k, v, layer, forward_batch, save_kv_cache, topk_indices, **kwargs)
         if not (backend := policy.backend_for(self._switches, part, mode, invariant)):
             return call()
-        return _swapped(
-            call, Forward(sglang, layer, forward_batch, topk_indices, part, backend, invariant), q, save_kv_cache
-        )
+        forward = Forward(sglang, layer, forward_batch, topk_indices, part, backend, invariant, save_kv_cache)
+        return _swapped(call, forward, q)
 
     def physical_slots(
         self, original: Original, logical_indices: Tensor, metadata: Any, row_slice: slice | None = None
@@ -143,7 +143,10 @@ class Hooks:
         return original(q, k_cache, v_cache, token_slots, softmax_scale)
 
     def cuda_prefill(self, original: Original, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if forward := _current():
+        if (forward := _current()) and not forward.stores_kv:  # Elsewhere SGLang reads the pool all the same.
+            forward.reached = True
+            policy.stays("attention", "the new K and V aren't in the pool")
+        elif forward:
             pool = forward.sglang.token_to_kv_pool.layer_router.read(forward.layer.layer_id)
             blocks = layouts.blocks(forward.logical_indices)
             out = self._attend(forward, q, pool.key(), pool.value(), blocks, True, forward.layer.scaling)

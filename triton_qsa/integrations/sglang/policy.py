@@ -25,12 +25,10 @@ def backend_for(switches: Switches, part: str, mode: Any, batch_invariant: bool)
     return "cann" if switches.native_prefill and mode.name == "EXTEND" else None
 
 
-def unservable(sglang: Any, layer: Any, batch: Any, q: Tensor, save_kv_cache: bool) -> str | None:
+def unservable(sglang: Any, layer: Any, batch: Any, q: Tensor) -> str | None:
     """Why the pool and the backend's metadata don't describe this attention, or None."""
     if getattr(batch, "attn_cp_metadata", None) is not None:
         return "it shards this batch's context over ranks"
-    if not save_kv_cache and q.is_cuda:
-        return "the new K and V aren't in the pool"
     if q.dtype not in FLOATS:
         return f"the model is in {q.dtype}"
     if sglang._fp4_kv(layer.layer_id) is not None:
