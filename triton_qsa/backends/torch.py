@@ -1,6 +1,8 @@
 """Attention and the indexer in plain torch and fp32, on any device, with no sync."""
 
 from dataclasses import dataclass
+from itertools import groupby
+from math import ceil
 
 import torch
 from torch import Tensor
@@ -21,17 +23,17 @@ def decline(case: Case) -> str | None:
 def run(problem: Problem, config: TorchConfig) -> tuple[Tensor, Tensor]:
     kv_heads, dim = problem.k_cache.shape[2:]
     out, lse = new_result(problem.q)
-    elements = (
-        1 if problem.batch_invariant else config.chunk_elements
-    )  # A product's order of sums varies with its size.
+    # A product's order of sums varies with its size.
+    elements = 1 if problem.batch_invariant else config.chunk_elements
     for rows in problem.row_chunks(elements, per_slot=kv_heads * dim):
         slots = problem.slots(rows)
-        padding = (slots < 0)[:, None, :]
-        k, v = (x.transpose(1, 2) for x in problem.gather(slots.clamp(0, problem.pool_slots - 1)))
-        v.masked_fill_(padding[..., None], 0)  # A weight of zero would not silence a NaN.
+        padding = slots < 0
+        # Padding reads one of the row's own slots, as a weight of zero would not silence a NaN from another.
+        read = torch.where(padding, slots.amax(1, keepdim=True), slots).clamp_(0, problem.pool_slots - 1)
+        k, v = (x.transpose(1, 2) for x in problem.gather(read))
         q = problem.q[rows].unflatten(1, (kv_heads, -1))
         with torch.autocast(q.device.type, enabled=False):
-            scores = (q.float() @ _dense_float(k).mT * problem.scale).masked_fill_(padding[:, :, None], -torch.inf)
+            scores = (q.float() @ _dense_float(k).mT * problem.scale).masked_fill_(padding[:, None, None], -torch.inf)
             out[rows] = (scores.softmax(-1) @ _dense_float(v)).flatten(1, 2)
         lse[rows] = scores.logsumexp(-1).flatten(1)
         problem.settle_edge_rows(out[rows], lse[rows], slots)
@@ -39,33 +41,62 @@ def run(problem: Problem, config: TorchConfig) -> tuple[Tensor, Tensor]:
 
 
 def select(scoring: Scoring, config: TorchConfig) -> Tensor:
-    """With no sync it can't know the ranges, so every row scores every key."""
-    q, keys, table, top_k, longest = scoring.q, scoring.keys, scoring.page_table, scoring.top_k, scoring.longest
+    """On a CPU each request scores its own keys. Elsewhere that would need a sync, so every row scores them all."""
+    q, table, top_k, longest = scoring.q, scoring.page_table, scoring.top_k, scoring.longest
     firsts, lasts = scoring.firsts.long()[:, None], scoring.lasts.long()[:, None].clamp(0, longest)
     starts = firsts.clamp(0, longest) if table is None else torch.zeros_like(firsts)
     known = (firsts >= 0) & (firsts < (longest if table is None else len(table)))
-    lengths = torch.where(known, lasts - starts, 0).int()
-    starts, out = starts.int(), q.new_empty((len(q), top_k), dtype=torch.int32)
+    starts, lengths = starts.int(), torch.where(known, lasts - starts, 0).int()
+    ranks = torch.arange(top_k, dtype=torch.int32, device=q.device)
+    out = torch.where(ranks < lengths, ranks, -1)  # Right for a range that fits.
+    if not _on_host(q):
+        _select_in(range(longest), scoring, starts, lengths, config, out)
+        return out
 
-    per_row = (min(config.chunk_keys, longest) + top_k) * max(q.shape[1], 4 if table is None else q.shape[2])
+    rows, sizes = slice(0), lengths.flatten().tolist()
+    for first, same in groupby(scoring.firsts.tolist()):
+        rows = slice(rows.stop, rows.stop + len(list(same)))
+        if (length := max(sizes[rows])) > top_k:
+            span, pages = (range(first, first + length), None) if table is None else (range(length), table[first, None])
+            request = Scoring(q[rows], scoring.keys, pages, scoring.firsts[rows], scoring.lasts[rows], top_k)
+            _select_in(span, request, starts[rows], lengths[rows], config, out[rows])
+    return out
+
+
+def _on_host(x: Tensor) -> bool:
+    return x.is_cpu
+
+
+def _select_in(
+    span: range, scoring: Scoring, starts: Tensor, lengths: Tensor, config: TorchConfig, out: Tensor
+) -> None:
+    q, table, top_k = scoring.q, scoring.page_table, scoring.top_k
+    page_size = 1 if table is None else scoring.keys.shape[1]
+    chunk_keys = ceil(min(config.chunk_keys, len(span)) / page_size) * page_size
+    per_row = (chunk_keys + top_k) * max(q.shape[1], 4 if table is None or len(table) == 1 else q.shape[2])
     step = max(config.chunk_elements // 2 // per_row, 1)
     for rows in (slice(start, start + step) for start in range(0, len(q), step)):
         best, indices = q.new_empty((len(q[rows]), 0), dtype=torch.float32), out[rows, :0]
-        for first in range(0, longest, config.chunk_keys):
-            places = torch.arange(first, min(first + config.chunk_keys, longest), dtype=torch.int32, device=q.device)
-            if table is None:
-                chunk = keys[first : first + config.chunk_keys]
-            else:
-                pages = table[firsts[rows].clamp(0, len(table) - 1), places // keys.shape[1]]
-                chunk = keys[pages.clamp(0, len(keys) - 1), places % keys.shape[1]]
+        for first in span[::chunk_keys]:
+            end = min(first + chunk_keys, span.stop)
             with torch.autocast(q.device.type, enabled=False):
-                scores = (q[rows].float() @ chunk.float().mT).relu_().sum(1)
-            own = places - starts[rows]
+                scores = (q[rows].float() @ _keys(scoring, rows, first, end).float().mT).relu_().sum(1)
+            own = torch.arange(first, end, dtype=torch.int32, device=q.device) - starts[rows]
             scores = torch.where(lengths[rows] <= top_k, 0, scores)
             scores = torch.where((own >= 0) & (own < lengths[rows]) & (scores >= 0), scores, -1)
             best, indices = _keep_best(torch.cat([best, scores], 1), torch.cat([indices, own], 1), top_k)
         out[rows] = indices
-    return out
+
+
+def _keys(scoring: Scoring, rows: slice, first: int, end: int) -> Tensor:
+    """[end - first, dim] if the rows share them, or else [rows, end - first, dim]. `first` starts a page."""
+    keys, table = scoring.keys, scoring.page_table
+    if table is None:
+        return keys[first:end]
+    pages = table[:, first // keys.shape[1] : ceil(end / keys.shape[1])]
+    pages = pages[0] if len(table) == 1 else pages[scoring.firsts[rows].clamp(0, len(table) - 1)]
+    gathered = keys.index_select(0, pages.clamp(0, len(keys) - 1).flatten())
+    return gathered.reshape(*pages.shape[:-1], -1, keys.shape[2])[..., : end - first, :]
 
 
 def _keep_best(scores: Tensor, indices: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
