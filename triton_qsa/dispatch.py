@@ -82,8 +82,9 @@ def decide(case: Case, backend: str) -> Decision:
 def warm(
     device: torch.device, shape: Shape, backend: str, index_dtypes: Sequence[torch.dtype], top_ks: Sequence[int]
 ) -> None:
-    for config in triton_configs(device, shape, backend):
-        if not machine.interpreting():
+    configs = triton_configs(device, shape, backend)  # It raises for a named backend that can't serve.
+    if not machine.interpreting():
+        for config in configs:
             triton.warmup(shape, device, config, index_dtypes, [k for k in top_ks if 0 < k <= SORT_SIZES[-1]])
 
 

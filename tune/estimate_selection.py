@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 
-from triton_qsa.bench.indexer import IndexInputs
+from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.kernels.config import SelectConfig
 from triton_qsa.problem import Scoring
 from tune.estimate import Estimate, add_launch, checked, misses
@@ -17,7 +17,7 @@ from tune.standin_device import Launch
 SAMPLED_SEGMENTS = 48  # Of the slowest program's tiles. It is always given one whole.
 
 
-def _scoring(inputs: IndexInputs, rows: torch.Tensor) -> Scoring:
+def _scoring(inputs: IndexBatch, rows: torch.Tensor) -> Scoring:
     if inputs.is_paged:
         q, cache, table, firsts, lasts = inputs.paged
         return Scoring(q[rows], cache.squeeze(2), table, firsts[rows], lasts[rows], inputs.top_k)
@@ -25,7 +25,7 @@ def _scoring(inputs: IndexInputs, rows: torch.Tensor) -> Scoring:
     return Scoring(q[rows], keys.squeeze(1), None, firsts[rows], lasts[rows], inputs.top_k)
 
 
-def estimate_selection(launches: list[Launch], inputs: IndexInputs, config: SelectConfig, soc: rates.Soc) -> Estimate:
+def estimate_selection(launches: list[Launch], inputs: IndexBatch, config: SelectConfig, soc: rates.Soc) -> Estimate:
     """The program with the most segments is walked, on real scores, since the search's work depends on them."""
     from triton_qsa.kernels import launch_select
 
@@ -59,7 +59,7 @@ def estimate_selection(launches: list[Launch], inputs: IndexInputs, config: Sele
     return result
 
 
-def estimate_plain(launches: list[Launch], inputs: IndexInputs, soc: rates.Soc) -> Estimate:
+def estimate_plain(launches: list[Launch], inputs: IndexBatch, soc: rates.Soc) -> Estimate:
     """Its scores and keys are taken to stay in L2, and its work to be spread evenly. Both favour it."""
     from tune.plain_selection import LINES, PIECE, score_kernel, sort_kernel
 
@@ -77,5 +77,5 @@ def estimate_plain(launches: list[Launch], inputs: IndexInputs, soc: rates.Soc) 
     return result
 
 
-def cube_floor_us(inputs: IndexInputs, soc: rates.Soc) -> float:
+def cube_floor_us(inputs: IndexBatch, soc: rates.Soc) -> float:
     return inputs.useful_flops / 2 / 16**3 / soc.cube_cores / soc.mhz

@@ -5,15 +5,14 @@ import json
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
 from multiprocessing import get_context
 from statistics import geometric_mean
 from typing import Any
 
 import torch
 
-from triton_qsa.bench.catalogue import PAGE_SIZE, add_inputs, new_file
-from triton_qsa.bench.indexer import IndexInputs
+from triton_qsa.bench.catalogue import PAGE_SIZE, add_inputs
+from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.layer import print_layers
 from triton_qsa.bench.workloads import chosen_inputs, is_decode, mean_context, valid_slots
 from triton_qsa.kernels.config import SelectConfig, TileConfig
@@ -26,7 +25,7 @@ from tune.standin_device import standin_device, standin_stack
 
 OPS = BLOCK_OP, TOKEN_OP
 PACKED_CANN_US = 3.17  # Per row and KV head at 2,048 slots, as profiled by Huawei on 20 cores.
-PLANNING = ("prepare", "block_keys", "slot_keys", "union")
+PLANNING = ("prepare", "block_keys", "slot_keys", "union")  # `combine` is attention's, as in `triton-qsa bench`.
 FIGURES = ("modelled_us", "serial_us", "slow_copy_us")
 
 
@@ -50,7 +49,8 @@ def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
                     "kv_heads": heads[1],
                 }
                 size = {"rows": len(blocks.positions), "context": mean_context(blocks)}
-                records.append(case | size | {"baseline_us": baseline} | vars(result))
+                planning = sum(result.kernels[kernel] for kernel in PLANNING)
+                records.append(case | size | {"baseline_us": baseline, "planning_us": planning} | vars(result))
                 print(_line(records[-1], args.pipes), flush=True)
     return records
 
@@ -60,8 +60,9 @@ def model_selection(args: argparse.Namespace) -> list[dict[str, Any]]:
     with standin_device(args.soc) as launches:
         for name, blocks, scattered in chosen_inputs(args):
             for shape in (Shape(heads, 1, dim, indexer=True) for heads, dim in args.indexer if not scattered):
-                rows, top_k, paged = *blocks.indices.shape, is_decode(blocks)
-                inputs = IndexInputs(blocks.request_ids, blocks.positions, shape, top_k, torch.device("cpu"), paged)
+                rows, top_k = blocks.indices.shape
+                paged = is_decode(rows, len(blocks.page_table))
+                inputs = IndexBatch(blocks.request_ids, blocks.positions, shape, top_k, torch.device("cpu"), paged)
                 key = selection_key(shape, rows, top_k, int(blocks.positions.max()) // 4, paged)
                 config = first_config(key, standin_stack(args.soc))
                 assert isinstance(config, SelectConfig)
@@ -82,10 +83,6 @@ def _ratio(record: dict[str, Any], figure: str) -> float:
     return float(record.get(f"baseline_{figure}", record["baseline_us"]) / record[figure])
 
 
-def _planning_us(record: dict[str, Any]) -> float:
-    return float(sum(us for kernel, us in record["kernels"].items() if kernel in PLANNING))
-
-
 def _line(record: dict[str, Any], pipes: int) -> str:
     ratios = "".join(f"{_ratio(record, figure):8.2f}" if record["baseline_us"] else f"{'-':>8}" for figure in FIGURES)
     total = record["modelled_us"]
@@ -95,21 +92,7 @@ def _line(record: dict[str, Any], pipes: int) -> str:
     case = f"{record['op']:23}{record['workload']:13} {record['shape']:7}{total:11.0f}{ratios}"
     if "cube_floor_us" in record:
         return f"{case}{'':13}  {shares}; the cube's floor is {record['cube_floor_us'] / total:.0%} of it"
-    return f"{case}{record['tile_share']:7.0%}{_planning_us(record) / total:6.0%}  {shares}"
-
-
-def _print_layers(records: list[dict[str, Any]]) -> None:
-    layers = {
-        (own["workload"], own["shape"], rest["shape"]): (
-            own["modelled_us"],
-            _planning_us(rest),
-            rest["modelled_us"] - _planning_us(rest),
-        )
-        for own, rest in product(records, records)
-        if "cube_floor_us" in own and rest["op"] == BLOCK_OP and own["workload"] == rest["workload"]
-    }
-    if layers:
-        print_layers("modelled", layers)
+    return f"{case}{record['tile_share']:7.0%}{record['planning_us'] / total:6.0%}  {shares}"
 
 
 def main() -> int:
@@ -117,7 +100,6 @@ def main() -> int:
     parser.add_argument("--soc", choices=SOCS, default="Ascend910_9362")
     parser.add_argument("--op", nargs="+", choices=OPS, default=OPS)
     add_inputs(parser)
-    parser.add_argument("--plot", type=new_file, metavar="FILE", help="draw time against context (needs matplotlib)")
     parser.add_argument("--pipes", type=int, default=2, metavar="N", help="show the N busiest pipes")
     args = parser.parse_args()
 
@@ -138,7 +120,8 @@ def main() -> int:
         means = "{:.2f}x (serial {:.2f}x; at 250 ns a copy {:.2f}x)".format(*map(geometric_mean, ratios))
         print(f"{records[0]['op']}: modelled geometric mean {means}, least {min(ratios[0]):.2f}x")
     records = [record for records in by_op for record in records]
-    _print_layers(records)
+    selections = (record for record in records if record["op"] not in OPS)
+    print_layers("modelled", "modelled_us", selections, (record for record in records if record["op"] == BLOCK_OP))
     if args.json:
         args.json.write_text(json.dumps(records, indent=1))
     if args.plot:

@@ -58,6 +58,7 @@ def test_a_wrong_contender_is_not_timed_and_a_missing_one_is_named(window, monke
     ("arrays", "message"),
     [
         ({"other": [1]}, "has no array whose name ends in _blocks"),
+        ({"my_blocks": [[1]]}, "my_blocks needs ctx<N> in its name"),
         ({"ctx8_blocks": [[1]]}, "needs its positions in an array ctx8_positions"),
         ({"ctx8_blocks": [[1.5]], "ctx8_positions": [7]}, "must be integer"),
         ({"ctx8_blocks": [[1]], "ctx8_positions": [7, 8]}, r"not int64 \[1, 1\] and int64 \[2\]"),
@@ -148,10 +149,11 @@ def test_planning_is_timed_without_the_attention(monkeypatch):
     assert launched == ["prepare_kernel", "block_keys_kernel", "union_kernel"]
 
 
-def test_a_wrong_selection_is_caught_in_any_row():
+def test_a_wrong_selection_is_caught_in_any_row(monkeypatch):
     rows = torch.zeros(200, dtype=torch.int32), torch.arange(300, 500)
     inputs = IndexInputs(*rows, Shape(4, 1, 64, indexer=True), 16, DEVICE, False)
     right = inputs.call("torch")()
+    monkeypatch.delattr("triton_qsa.backends.torch.select")  # Its time would count against the first candidate.
     assert (inputs.mismatch([right]), inputs.mismatch(Unordered(right.flip(1)))) == (None, None)
     assert inputs.mismatch(Unordered(right.roll(1, 0))) == "it doesn't select the best keys"
     assert inputs.mismatch([right.flip(1)]) == "the selection isn't the reference's"

@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import pytest
+import triton
+from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.support import ON_CPU
 from triton_qsa.backends import torch as torch_backend
@@ -66,3 +68,42 @@ def test_info_names_versions_and_reasons(monkeypatch, capsys):
     assert re.search(r"Versions: triton-qsa \d.*, torch \d", report)
     assert "cann   not available: torch_npu can't be imported" in report
     assert "torch  available" in report
+
+
+@pytest.mark.skipif(not ON_CPU, reason="about a machine with no accelerator")
+@pytest.mark.parametrize(
+    ("flaw", "message"),
+    [
+        ("absent", r"triton can't be imported: .* `pip install '.\[ascend\]'`"),
+        ("old", r"has no tl.gather. .* `pip install '.\[ascend\]'`"),
+        ("numpy", "NumPy 2.4.0 breaks loops in the interpreter of Triton 3.6.0. Run `pip install 'numpy<2.4'`"),
+    ],
+)
+def test_an_interpreter_that_cannot_serve_is_named_with_its_cure(monkeypatch, capsys, flaw, message):
+    if flaw == "absent":
+        monkeypatch.setitem(sys.modules, "triton", None)
+    elif flaw == "old":
+        monkeypatch.delattr(InterpreterBuilder, "create_gather")
+    else:
+        monkeypatch.setattr(triton, "__version__", "3.6.0")
+        monkeypatch.setattr("numpy.__version__", "2.4.0")
+    for command in ("check", "tune", "probe"):
+        with pytest.raises(SystemExit, match=message):
+            main([command])
+    assert main(["info"]) == 0
+    assert re.search(f"triton not available: .*{message}", capsys.readouterr().out)
+
+
+def test_the_probe_does_not_time_a_wrong_gather(monkeypatch, capsys):
+    monkeypatch.setattr("triton_qsa.bench.gather.Gather.__call__", lambda gather: gather.expected().flip(1))
+    assert main(["probe"]) == 1
+    assert re.search("1 x 64 in 8 MiB +FAIL", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("command", [[], ["bench"], ["report"]])
+def test_help_imports_no_torch(command):
+    arguments = sys.executable, "-X", "importtime", "-m", "triton_qsa", *command, "--help"
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
+    assert "triton_qsa.cli" in imported
+    assert not imported & {"torch", "numpy", "triton", "rich"}

@@ -79,3 +79,4 @@ def add_inputs(parser: ArgumentParser) -> None:
     parser.add_argument("--repeat", type=positive, default=1, metavar="N", help="put N copies of a window in one call")
     parser.add_argument("--seed", type=int, default=0, help="for the named workloads' selections")
     parser.add_argument("--json", type=new_file, metavar="FILE", help="write the records here")
+    parser.add_argument("--plot", type=new_file, metavar="FILE", help="draw time against context (needs matplotlib)")

@@ -26,7 +26,7 @@ class Unordered(NamedTuple):
     indices: Tensor
 
 
-class IndexInputs:
+class IndexBatch:
     """Random index queries and keys for these rows. `packed` and `paged` are the two ops' arguments."""
 
     def __init__(
@@ -49,28 +49,40 @@ class IndexInputs:
         self.packed = q, cache[order.to(device)].flatten(0, 1), starts.to(device), (starts + lengths).to(device)
         self.paged = q, cache, table.to(device), request_ids.to(device), lengths.to(device)
         self.useful_flops = 2 * shape.q_heads * shape.dim * int(lengths[lengths > top_k].sum())
-        self._rows = sample_rows(len(q))
-        self._ranges = starts[self._rows].tolist(), (starts + lengths)[self._rows].tolist()
-        self._expected = reference.select(q[self._rows], self.packed[1], *self._ranges, top_k)
-        self._whole: Tensor | None = None
 
     def call(self, backend: str) -> Callable[[], Tensor]:
         if self.is_paged:
             return partial(select_paged_blocks, *self.paged, self.top_k, backend=backend)
         return partial(select_blocks, *self.packed, self.top_k, backend=backend)
 
+
+class IndexInputs(IndexBatch):
+    """With the reference's result for a sample of the rows."""
+
+    def __init__(
+        self, request_ids: Tensor, positions: Tensor, shape: Shape, top_k: int, device: torch.device, paged: bool
+    ) -> None:
+        super().__init__(request_ids, positions, shape, top_k, device, paged)
+        q, keys, starts, ends = self.packed
+        self._rows = sample_rows(len(q))
+        self._ranges = starts[self._rows].tolist(), ends[self._rows].tolist()
+        self._expected = reference.select(q[self._rows], keys, *self._ranges, top_k)
+        self._whole: Tensor | None = None
+        if len(self._rows) < len(q):
+            whole = self.call("torch")()
+            self._whole = None if self.mismatch([whole]) else whole
+
     def mismatch(self, result: Sequence[Tensor]) -> str | None:
-        """The sample is held to the reference, and all our rows to the torch backend, if that passes the sample."""
+        """The sample is held to the reference, and all our rows to the torch backend, if that has passed the sample."""
         sample = result[0][self._rows].tolist()
         if isinstance(result, Unordered):
             return None if self._scores(sample) == self._scores(self._expected) else "it doesn't select the best keys"
         if sample != self._expected:
             return "the selection isn't the reference's"
         if self._whole is None:
-            self._whole = self.call("torch")()
+            return None
         wrong = (result[0] != self._whole).any(1).nonzero()
-        trusted = self._whole[self._rows].tolist() == self._expected
-        return f"row {int(wrong[0])} differs from the torch backend's" if trusted and len(wrong) else None
+        return f"row {int(wrong[0])} differs from the torch backend's" if len(wrong) else None
 
     def _scores(self, selections: list[list[int]]) -> list[list[float]]:
         q, keys = self.packed[:2]
@@ -84,7 +96,7 @@ class IndexInputs:
         ]
 
 
-def _einsum_and_topk(inputs: IndexInputs) -> Callable[[], Unordered]:
+def _einsum_and_topk(inputs: IndexBatch) -> Callable[[], Unordered]:
     """It is told each request's rows and keys on the host."""
     q, keys, starts, ends = inputs.packed
     firsts, counts = (x.tolist() for x in starts.unique_consecutive(return_counts=True))
@@ -107,7 +119,7 @@ def _einsum_and_topk(inputs: IndexInputs) -> Callable[[], Unordered]:
     return call
 
 
-def _sglang(inputs: IndexInputs) -> Callable[[], Unordered]:
+def _sglang(inputs: IndexBatch) -> Callable[[], Unordered]:
     """Its own kernels for the device, which on an NPU are sgl_kernel_npu's."""
     indexer = import_module("sglang.srt.layers.attention.qsa.qsa_indexer").QSAIndexer
     q, cache, table, requests, lengths = inputs.paged
@@ -121,7 +133,7 @@ def _sglang(inputs: IndexInputs) -> Callable[[], Unordered]:
 
 
 SGLANGS_INDEXER = "SGLang indexer"
-INDEXER_PEERS: dict[str, Callable[[IndexInputs], Callable[[], Any]]] = {
+INDEXER_PEERS: dict[str, Callable[[IndexBatch], Callable[[], Any]]] = {
     "einsum and topk": _einsum_and_topk,
     SGLANGS_INDEXER: _sglang,
 }

@@ -67,9 +67,9 @@ def read_windows(path: Path) -> dict[str, tuple[Tensor, Tensor]]:
     windows = {}
     with np.load(path) as arrays:
         for name in (name for name in arrays.files if name.endswith("_blocks")):
-            partner = "{}_positions".format(
-                *re.findall(r"ctx\d+", name),
-            )
+            if not (context := re.search(r"ctx\d+", name)):
+                raise ValueError(f"{path}: {name} needs ctx<N> in its name, which pairs it with ctx<N>_positions")
+            partner = f"{context[0]}_positions"
             if partner not in arrays:
                 raise ValueError(f"{path}: {name} needs its positions in an array {partner}")
             blocks, positions = arrays[name], arrays[partner]

@@ -92,9 +92,9 @@ def request_rows(requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
     return torch.cat(request_ids), torch.cat(positions)
 
 
-def is_decode(blocks: Blocks) -> bool:
+def is_decode(rows: int, requests: int) -> bool:
     """Or verify. SGLang would use the indexer's paged form."""
-    return len(blocks.positions) <= DRAFT_ROWS * len(blocks.page_table)
+    return rows <= DRAFT_ROWS * requests
 
 
 def page_window(indices: Tensor, positions: Tensor, copies: int = 1) -> Blocks:

@@ -47,8 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench = commands.add_parser("bench", help="time the ops beside every peer that imports")
     add_inputs(bench)
     bench.add_argument("--runs", type=positive, default=20, metavar="N", help="timed calls of each (default: 20)")
-    bench.add_argument("--plot", type=new_file, metavar="FILE", help="draw time against context (needs matplotlib)")
     commands.add_parser("info", help="print the device, the versions and the available backends")
+    commands.add_parser("probe", help="time the gather of one block, on which the modelled speed most depends")
+    report = commands.add_parser("report", help="run info, check, probe and a short bench, into one file to send")
+    report.add_argument("file", type=new_file, metavar="FILE", help="a text file that doesn't exist yet")
+    report.add_argument("--minutes", type=positive_float, default=30, metavar="M", help="for each step (default: 30)")
 
     options = parser.parse_args(argv)
     try:

@@ -4,7 +4,6 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 from importlib import import_module
-from itertools import product
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from triton_qsa.cli.info import print_stack
 from triton_qsa.key import Shape
 
 CPU_ROWS = 32
-OPS = "select op", "block op"  # Of a layer.
 COLUMNS = {"p20_us": ("p20 us", ".0f"), "p50_us": ("p50 us", ".0f"), "p80_us": ("p80 us", ".0f"),
            "tflops": ("TFLOPS", ".3g"), "peak_mib": ("peak MiB", ".0f"), "tile_share": ("tiled", ".0%"),
            "ratio": ("x ours", ".2f")}  # fmt: skip
@@ -50,40 +48,21 @@ def _records(options: Namespace, device: torch.device) -> Iterator[dict[str, Any
             last = {field: getattr(blocks, field)[-CPU_ROWS:] for field in ("indices", "request_ids", "positions")}
             blocks = blocks._replace(**last)
         size = {"rows": len(blocks.positions), "context": mean_context(blocks)}
-        shapes = [Shape(heads, 1, dim, indexer=True) for heads, dim in options.indexer if not scattered]
-        for shape in (*shapes, *(Shape(*heads) for heads in options.heads)):
+        indexers = [Shape(heads, 1, dim, indexer=True) for heads, dim in options.indexer if not scattered]
+        for shape in (*indexers, *(Shape(*heads) for heads in options.heads)):
             progress.print(f"Timing {name} at {shape.label}", style="dim")
             inputs: Inputs | IndexInputs
             if shape.indexer:
-                top_k = blocks.indices.shape[1]
-                inputs = IndexInputs(blocks.request_ids, blocks.positions, shape, top_k, device, is_decode(blocks))
+                top_k, paged = blocks.indices.shape[1], is_decode(len(blocks.positions), len(blocks.page_table))
+                inputs = IndexInputs(blocks.request_ids, blocks.positions, shape, top_k, device, paged)
             else:
                 inputs = Inputs(fill_batch(blocks, (shape.q_heads, shape.kv_heads), device=device), scattered)
             case = {"workload": name, "shape": shape.label, "q_heads": shape.q_heads, "kv_heads": shape.kv_heads}
             for record in _contest(inputs, options.runs):
-                if (
-                    shapes
-                    and isinstance(inputs, Inputs)
-                    and record["contender"] == "triton block op"
-                    and "ratio" in record
-                ):
+                if indexers and record["contender"] == "triton block op" and "p50_us" in record:
+                    assert isinstance(inputs, Inputs)
                     record["planning_us"] = planning_us(inputs, options.runs)
                 yield case | size | record
-
-
-def _print_layers(records: list[dict[str, Any]]) -> None:
-    selections, attentions = ([r for r in records if "p50_us" in r and r["contender"].endswith(op)] for op in OPS)
-    layers = {
-        (own["workload"], own["shape"], rest["shape"]): (
-            own["p50_us"],
-            rest.get("planning_us"),
-            rest["p50_us"] - rest.get("planning_us", 0),
-        )
-        for own, rest in product(selections, attentions)
-        if own["workload"] == rest["workload"]
-    }
-    if layers:
-        print_layers("measured", layers)
 
 
 def _print(records: list[dict[str, Any]]) -> None:
@@ -110,7 +89,9 @@ def run(options: Namespace) -> int:
 
     records = list(_records(options, device))
     _print(records)
-    _print_layers(records)
+    timed = [record for record in records if "p50_us" in record]
+    selections, attentions = ([r for r in timed if r["contender"].endswith(op)] for op in ("select op", "block op"))
+    print_layers("measured", "p50_us", selections, attentions)
     name = machine.device_name(device)
     if options.json:
         stack = {"device": name, "versions": machine.versions(device), "dispatch_us": overhead}

@@ -1,9 +1,13 @@
 """`triton-qsa info`: the device, the versions, and which backends are available or why not."""
 
 import os
+import platform
 from argparse import Namespace
+from importlib import import_module
 
+import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from triton_qsa import dispatch, machine
 from triton_qsa.key import Shape, key_of, selection_key
@@ -21,11 +25,28 @@ def unavailable(device: torch.device, shape: Shape) -> dict[str, str | None]:
     return {name: backend.decline(typical_case(device, shape)) for name, backend in dispatch.BACKENDS.items()}
 
 
+def _interpreter_problem() -> str | None:
+    """Why Triton's interpreter can't run the kernels here, and the cure."""
+    install = "Unless this is an NPU image, whose Triton it would replace, run `pip install '.[ascend]'` in a clone"
+    if problem := machine.import_problem("triton"):
+        return f"{problem}. {install}"
+    version = TorchVersion(import_module("triton").__version__)
+    if not hasattr(import_module("triton.runtime.interpreter").InterpreterBuilder, "create_gather"):
+        return f"the interpreter of Triton {version} has no tl.gather. {install}"
+    if version < "3.7" and TorchVersion(np.__version__) >= "2.4":
+        return (
+            f"NumPy {np.__version__} breaks loops in the interpreter of Triton {version}. Run `pip install 'numpy<2.4'`"
+        )
+    return None
+
+
 def device_or_interpreter() -> torch.device:
     """The accelerator. With none, this process and its workers use Triton's interpreter."""
     device = machine.default_device()
     if device.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
+        if problem := _interpreter_problem():
+            raise ImportError(f"torch sees no NPU or GPU, and Triton's interpreter can't stand in: {problem}")
     return device
 
 
@@ -37,6 +58,7 @@ def print_stack(device: torch.device) -> None:
 def run(options: Namespace) -> int:
     device = machine.default_device()
     print_stack(device)
+    print(f"Host:     {platform.machine()}, Python {platform.python_version()}, NumPy {np.__version__}")
     shape, stack = Shape(24, 2), machine.stack(device)
     for name, path in (
         ("Table:   ", lookup.user_path(stack, lookup.user_folder())),
@@ -44,8 +66,9 @@ def run(options: Namespace) -> int:
     ):
         print(name, path if path.exists() else f"none (no {path})")
     states = {name: f"not available: {why}" if why else "available" for name, why in unavailable(device, shape).items()}
-    if device.type == "cpu" and not machine.import_problem("triton"):
-        states["triton"] = "available in Triton's interpreter only (TRITON_INTERPRET=1)"
+    if device.type == "cpu":
+        why = _interpreter_problem()
+        states["triton"] = f"not available: {why}" if why else "available in its interpreter only (TRITON_INTERPRET=1)"
     print("Backends:")
     for name, state in states.items():
         print(f"  {name:7}{state}")

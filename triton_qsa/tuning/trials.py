@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triton_qsa.bench.catalogue import PAGE_SIZE, Request
 from triton_qsa.bench.selections import read_windows
-from triton_qsa.bench.workloads import make_blocks, page_window
+from triton_qsa.bench.workloads import is_decode, make_blocks, page_window
 from triton_qsa.kernels.config import MAX_TILE_ROWS, SORT_SIZES
 from triton_qsa.key import Key, Shape, key_of, selection_key
 from triton_qsa.problem import Blocks
@@ -45,6 +45,7 @@ class Window:
     path: Path
     name: str
     copies: int
+    size: tuple[int, int]  # As `Trial.size`.
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,7 @@ class Trial:
     def size(self) -> tuple[int, int]:
         """The rows, and the longest context."""
         if isinstance(self.source, Window):
-            positions = self.blocks().positions
-            return len(positions), int(positions.max()) + 1
+            return self.source.size
         return sum(request.rows for request in self.source), max(map(sum, self.source))
 
     @property
@@ -91,9 +91,13 @@ def _both_ops(trial: Trial) -> tuple[Trial, Trial]:
 def tuning_trials(shape: Shape, top_k: int, tiny: bool) -> dict[Key, Trial]:
     workloads = INDEXER_WORKLOADS if shape.indexer else TUNING_WORKLOADS
     workloads, top_k = (TINY_WORKLOADS, TINY_TOP_K) if tiny else (workloads, top_k)
-    trials = [trial for name, requests in workloads.items() for trial in _both_ops(Trial(name, shape, requests, top_k))]
-    if shape.indexer:  # Its paged form is for decode, and only for that.
-        trials = [trial for trial in trials if ("decode" in trial.name) == (trial.selection == "paged")]
+    trials: list[Trial] = []
+    for name, requests in workloads.items():
+        trial = Trial(name, shape, requests, top_k)
+        if shape.indexer:
+            trials.append(replace(trial, selection="paged" if is_decode(trial.size[0], len(requests)) else "packed"))
+        else:
+            trials += _both_ops(trial)
     return {trial.key: trial for trial in trials}
 
 
@@ -103,10 +107,10 @@ def window_trials(shape: Shape, path: Path, copies: int) -> dict[Key, Trial]:
     for name, (indices, positions) in read_windows(path).items():
         # The journal knows a trial by its name, which must change with its contents.
         digest = hashlib.sha256(indices.numpy().tobytes() + positions.numpy().tobytes()).hexdigest()[:8]
-        for trial in _both_ops(
-            Trial(f"{name} x{copies} {digest}", shape, Window(path, name, copies), indices.shape[1])
-        ):
-            by_key[trial.key].append((len(indices.unique()), name, trial))
+        window = Window(path, name, copies, (copies * len(positions), int(positions.max()) + 1))
+        distinct = len(indices.unique())
+        for trial in _both_ops(Trial(f"{name} x{copies} {digest}", shape, window, indices.shape[1])):
+            by_key[trial.key].append((distinct, name, trial))
     return {key: sorted(windows)[len(windows) // 2][-1] for key, windows in by_key.items()}
 
 

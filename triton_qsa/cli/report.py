@@ -1,0 +1,76 @@
+"""`triton-qsa report`: the other commands' output in one file, with no names in it. This process loads no torch."""
+
+import os
+import pwd
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from contextlib import suppress
+from typing import TextIO
+
+from triton_qsa.tuning.worker import Worker, WorkerError
+
+PROGRAM = sys.executable, "-m", "triton_qsa"
+SHAPES = "--heads", "24,2", "6,1", "--indexer", "4,128"
+WORKLOADS = "serving", "long", "decode-16x4"  # A step for each, as a device's fault lasts as long as its process.
+ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "COLUMNS": "160"}
+PASSED = "passed"
+
+
+def anonymous(text: str) -> str:
+    """Without the home folder, and the user's and the host's names."""
+    homes, users = [os.environ.get("HOME", "")], [os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER")]
+    with suppress(KeyError):  # A container may run as a user that it doesn't list.
+        account = pwd.getpwuid(os.getuid())
+        homes, users = [*homes, account.pw_dir], [*users, account.pw_name]
+    host = socket.gethostname()
+    masks = dict.fromkeys((host, host.partition(".")[0]), "<host>") | dict.fromkeys(users, "<user>")
+    masks |= {path.rstrip("/"): "~" for home in filter(None, homes) for path in (home, os.path.realpath(home))}
+    names = "|".join(map(re.escape, sorted(filter(None, masks), key=len, reverse=True)))
+    return re.sub(rf"(?<![^\W_])({names})(?![^\W_])", lambda name: masks[name[0]], text)
+
+
+def _execute(command: list[str], output: str) -> str:
+    """In a worker, so that the command and all that it starts end with the report, however that ends."""
+    with open(output, "wb") as file:
+        status = subprocess.call(command, stdout=file, stderr=file, env=os.environ | ENVIRONMENT)
+    return f"died: {signal.strsignal(-status)}" if status < 0 else f"failed with status {status}" if status else PASSED
+
+
+def _write(report: TextIO, text: str) -> None:
+    for stream in (report, sys.stdout):
+        print(anonymous(text), file=stream, flush=True)
+
+
+def _step(report: TextIO, seconds: float, *arguments: str) -> tuple[str, bool]:
+    """What the command printed, and whether it passed."""
+    _write(report, f"$ triton-qsa {' '.join(arguments)}")
+    worker, verdict, start = Worker(), "interrupted", time.monotonic()
+    with tempfile.NamedTemporaryFile() as output:
+        try:
+            verdict = worker.call(seconds, _execute, [*PROGRAM, *arguments], output.name)
+        except WorkerError as error:
+            verdict = f"stopped: {error}"
+        finally:
+            worker.stop()
+            text = output.read().decode(errors="replace")
+            _write(report, f"{text}[{verdict}; {time.monotonic() - start:.0f} s]\n")
+    return text, verdict == PASSED
+
+
+def run(options: Namespace) -> int:
+    if os.path.lexists(options.file):
+        raise ValueError(f"{options.file} exists, and hasn't been changed. Name another file, or move it away")
+    with options.file.open("x", encoding="utf-8") as report:
+        stack, passed = _step(report, 60 * options.minutes, "info")
+        full = () if re.search(r"^Device: +CPU$", stack, re.MULTILINE) else ("--full",)
+        steps = [("check", *full, *SHAPES), ("probe",), *(("bench", *SHAPES, "--workload", name) for name in WORKLOADS)]
+        passes = [passed, *(_step(report, 60 * options.minutes, *step)[1] for step in steps)]
+        _write(report, f"{sum(passes)} of the {len(passes)} steps passed.")
+    print(f"The report is {options.file}. Nothing has been sent anywhere.")
+    return int(not all(passes))
