@@ -10,6 +10,7 @@ import torch
 from tests.integrations.sglang.standin_server import DIM, Server, module
 from tests.support import DEVICE, restart
 from triton_qsa import machine, reference
+from triton_qsa.integrations.sglang import startup
 from triton_qsa.integrations.sglang.switches import NATIVE
 from triton_qsa.kernels.config import default_config
 from triton_qsa.key import Shape, key_of
@@ -84,6 +85,17 @@ def test_a_new_backend_warms_its_own_shape_and_the_folded_one(plugin, npu, monke
     for _ in range(2):
         Server("npu", heads=(3, 1), tp=(4, 0))
     assert warmed == [(shape, (torch.int32, torch.int32, torch.int32, torch.int64)) for shape in shapes]
+
+
+def test_a_backend_whose_device_is_just_npu_warms_the_ranks_own(plugin, npu, monkeypatch):
+    own, warmed = torch.device("meta", 3), []
+    monkeypatch.setattr(machine, "default_device", lambda: own)
+    monkeypatch.setattr(startup, "warm", lambda *arguments: warmed.append(arguments[-1]))
+    plugin("1", None)
+    runner = Server("npu").backend.runner
+    runner.device = "npu"
+    module.QwenSparseAttnBackend(runner)
+    assert warmed == [torch.device("cpu"), own]
 
 
 def test_prefill_has_the_index_dtypes_that_were_warmed(plugin, problems):
