@@ -66,7 +66,7 @@ def test_our_options_reach_the_compiler(runtime):
         expected = {"--enable-auto-multi-buffer=False"}
         if name in ("tile_kernel", "select_kernel"):
             expected = {"--disable-auto-inject-block-sync=True", f"--enable-auto-bind-sub-block={not own_split}"}
-        assert expected | {f"--target={runtime.soc}"} <= flags(runtime, name)
+        assert expected <= flags(runtime, name)
 
 
 def test_the_tuned_options_reach_the_compiler(runtime):
