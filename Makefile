@@ -45,13 +45,13 @@ tables: .venv/ready .venv-3.2/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(if $(NPU),--system-site-packages) $(@D)
 	$(if $(NPU),,$(@D)/bin/pip install -q '$(TORCH)')
-	$(@D)/bin/pip install -q -e '.[dev]'
+	$(@D)/bin/pip install -q -e '.[test,dev]'
 	$(if $(NPU)$(GPU),,$(@D)/bin/pip install -q $(call extra,ascend))
 	touch $@
 
 .venv-3.2/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q '$(TORCH)' -e .
+	$(@D)/bin/pip install -q '$(TORCH)' -e '.[test]'
 	$(@D)/bin/pip uninstall -q -y triton
 	$(@D)/bin/pip install -q $(call extra,ascend-3-2)
 	touch $@
@@ -64,7 +64,7 @@ tables: .venv/ready .venv-3.2/ready
 .venv-sglang/ready: pyproject.toml $(wildcard $(SGLANG_TESTS)/requirements*.txt)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q '$(TORCH)'
-	$(@D)/bin/pip install -q -e . pytest -r $(SGLANG_TESTS)/requirements.txt
+	$(@D)/bin/pip install -q -e . hypothesis pytest -r $(SGLANG_TESTS)/requirements.txt
 	$(@D)/bin/pip install -q $(call extra,ascend)
 	$(@D)/bin/pip install -q --no-deps -r $(SGLANG_TESTS)/requirements-no-deps.txt
 	touch $@

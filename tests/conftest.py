@@ -1,10 +1,14 @@
-"""Tests run on the NPU or GPU if there is one. Otherwise the kernels run in Triton's interpreter."""
+"""Tests run on the NPU or GPU if there is one. Otherwise the kernels run in Triton's interpreter.
+
+With `--soc`, they run as Huawei's compiler lowers them for that SoC, on a stand-in.
+"""
 
 import os
 import sys
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, settings
 from msgspec.structs import replace
 
 from tests import standin_torch_npu
@@ -12,13 +16,42 @@ from tests.standin_npu import InlineWorker, StandinNpu
 from tests.support import DEVICE, Runner, restart
 from triton_qsa import dispatch
 from triton_qsa.backends import triton as triton_backend
+from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.bench.measure import poisoned_memory
-from triton_qsa.kernels.config import default_config
+from triton_qsa.kernels.config import default_config, default_for
+from triton_qsa.key import Shape
 from triton_qsa.tuning import lookup
 
-if DEVICE.type == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"
-    os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
+_SLOW_CASES = {"deadline": None, "suppress_health_check": list(HealthCheck), "phases": [Phase.generate, Phase.shrink]}
+settings.register_profile("quick", max_examples=12, derandomize=True, **_SLOW_CASES)
+settings.register_profile("campaign", max_examples=500, print_blob=True, **_SLOW_CASES)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--soc", help="run the kernels' linalg for this Ascend SoC, and not the interpreter")
+
+
+def pytest_configure(config):
+    if config.option.soc:
+        from tests.standin_linalg.plugin import Lowered
+
+        config.pluginmanager.register(Lowered(config))
+    elif DEVICE.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    if DEVICE.type == "cpu":
+        os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
+
+
+def pytest_runtest_setup(item):
+    soc = item.config.option.soc
+    for mark, lacking, reason in (
+        ("interpreter", soc or DEVICE.type != "cpu", "it needs Triton's interpreter"),
+        ("not_ascend", soc or DEVICE.type == "npu", "Ascend never runs this kernel"),
+        ("no_kernel", soc, "--soc changes nothing for it"),
+    ):
+        if lacking and item.get_closest_marker(mark):
+            pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)
@@ -38,9 +71,9 @@ def poisoned_scratch():
 
 
 @pytest.fixture(autouse=True)
-def memory(monkeypatch):
+def memory(monkeypatch, pytestconfig):
     """In the interpreter, every test also checks each address that the kernels form."""
-    if DEVICE.type != "cpu":
+    if DEVICE.type != "cpu" or pytestconfig.option.soc:
         return None
     from tests.standin_memory import WatchedMemory
 
@@ -97,12 +130,31 @@ def triton_run(configure, cores):
     return Runner("triton")
 
 
-@pytest.fixture(params=["triton", "triton fused", "triton rows", "cann", "torch"])
+def _variant(name, *marks):
+    return pytest.param(name, marks=[getattr(pytest.mark, mark) for mark in marks])
+
+
+@pytest.fixture(
+    params=["triton", _variant("triton summed", "not_ascend"), "triton split", _variant("torch", "no_kernel")]
+)
+def selector(request, cores, monkeypatch):
+    """Each backend of the indexer. Segments and chunks are short, so that small inputs have several."""
+    cores(40 if request.param == "triton split" else 2)
+    monkeypatch.setitem(dispatch._FIXED_CONFIGS, "torch", TorchConfig(2**17, 1000))
+    config = default_for(Shape(4, 1, indexer=True), "cuda" if request.param == "triton summed" else "npu")
+    with triton_backend.forcing(replace(config, segment=2048, step=64 if DEVICE.type == "cuda" else config.step)):
+        yield request.param.split()[0]
+
+
+@pytest.fixture(
+    params=[
+        *("triton", _variant("triton fused", "not_ascend"), "triton rows"),
+        *(_variant("cann", "no_kernel"), _variant("torch", "no_kernel")),
+    ]
+)
 def run(request, triton_run, configure):
     """Each backend, and the Triton backend again with a GPU's tile kernel, and with its row path alone."""
     if request.param == "triton fused":
-        if DEVICE.type == "npu":
-            pytest.skip("the fused kernel doesn't fit Ascend's memories")
         configure(staged=False, segment=128)
         return Runner("triton", fused=True)
     if request.param == "triton rows":

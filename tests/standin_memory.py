@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import GridExecutor, interpreter_builder
 
+from tune.standin_device import span_bytes
+
 
 def _is_prefix(mask):
     """Whether a mask is a box at the origin. Ascend shortens the copy for those, and reads every lane for others."""
@@ -39,8 +41,7 @@ class WatchedMemory:
 
     @staticmethod
     def _span(x):
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr(), x.data_ptr() + last * x.itemsize
+        return x.data_ptr(), x.data_ptr() + span_bytes(x) - x.itemsize
 
     def _check(self, kind, addresses, mask):
         if not mask.all():

@@ -42,6 +42,11 @@ def indices(values, dtype=torch.int32):
     return torch.as_tensor(values).to(DEVICE, dtype)
 
 
+def every_other(x, axis):
+    """An equal tensor, with a gap after each step along an axis."""
+    return torch.stack([x, torch.full_like(x, 7)], axis + 1).select(axis + 1, 0)
+
+
 class Runner:
     """Calls an op on one backend, and asserts the right result. On Triton, it also asserts the path.
 

@@ -4,6 +4,7 @@ import re
 from functools import cache
 from math import prod
 
+FAILED = "error: the compiler ended with status"
 SPACES = {"ub": "UB", "cbuf": "L1", "cc": "L0C"}
 HAND_ORDERED_CUBES = ("tile_kernel_mix_aic", "select_kernel_mix_aic")
 LONGEST_SCALAR_LOOP = 64  # Elements. Index vectors of up to this length may be walked one by one.
@@ -31,7 +32,7 @@ def faults(log: str) -> list[str]:
     """What makes a lowering unfit to ship, though the compiler may have reported success."""
     found = [f"hidden retry: {note}" for note in re.findall(r"\w+ overflow detected", log)[:1]]
     found += re.findall(r"(?:ub|cbuf|cc) overflow, requires \d+ bits while \d+ bits available", log)[:1]
-    if "IR Dump Before" not in log:
+    if "IR Dump Before" not in log or FAILED in log:
         return found or [(re.findall(r"error: .*(?:\n.*){0,12}", log) or [f"no scheduled IR: {log[:500]}"])[0]]
 
     for access in re.finditer(r"memref\.(?:load|store) .*? : " + _MEMREF, log):

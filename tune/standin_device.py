@@ -8,9 +8,11 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
+from functools import cached_property, partial
+from importlib import metadata
 from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
@@ -20,11 +22,14 @@ from unittest.mock import patch
 import torch
 
 from triton_qsa import machine
+from tune.inspect_ir import FAILED
 from tune.schedule.rates import SOCS
 
 GPU = "sm_90"
-CORES = {GPU: 132} | {name: soc.cube_cores for name, soc in SOCS.items()}
+A5 = "Ascend950PR_9579"  # It lowers, but the model doesn't know its cores.
+CORES = {GPU: 132, A5: 28} | {name: soc.cube_cores for name, soc in SOCS.items()}
 
+_PRINT_SCHEDULE = "--mlir-print-ir-before=convert-hivm-to-std"
 _PLACEHOLDER_TOOL = """#!/bin/sh
 while [ $# -gt 0 ]; do
     if [ "$1" = -o ]; then case "$2" in *.so) ;; *) echo placeholder > "$2" ;; esac; fi
@@ -38,7 +43,13 @@ class Compiled:
     """One specialisation of a kernel."""
 
     binary: Any  # Triton's CompiledKernel, or None after an error.
-    log: str  # What the compiler printed. On Ascend, this includes the scheduled IR.
+    error: str = ""
+    schedule: Callable[[], str] = str  # Runs the slow part of Huawei's compiler, which not every caller needs.
+
+    @cached_property
+    def log(self) -> str:
+        """What the compiler printed. On Ascend, this includes the scheduled IR."""
+        return self.error or self.schedule()
 
 
 @dataclass
@@ -47,6 +58,19 @@ class Launch:
     programs: int
     arguments: dict[str, Any]
     compiled: Compiled
+
+    @property
+    def runtime_arguments(self) -> dict[str, Any]:
+        """Those that weren't folded into the code."""
+        source = self.compiled.binary.src
+        names = (name for name, kind in source.signature.items() if kind != "constexpr")
+        return {name: self.arguments[name] for name in names if name not in source.constants}
+
+
+def span_bytes(x: torch.Tensor) -> int:
+    """From the first element's start to the last one's end."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.itemsize if x.numel() else 0
 
 
 class _Driver:
@@ -80,7 +104,8 @@ def _toolkit(root: Path) -> dict[str, str]:
     tools = root / "bin"
     for folder in (info.parent, tools):
         folder.mkdir()
-    info.write_text("version=9.0.0\n")
+    # Triton chooses compiler options by it. Each line comes with its own.
+    info.write_text(f"version={'9.1.0' if metadata.version('triton-ascend').startswith('3.2.') else '9.3.0'}\n")
     for name in ("bisheng", "ld.lld", "hivmc"):
         (tools / name).write_text(_PLACEHOLDER_TOOL)
         (tools / name).chmod(0o755)
@@ -88,6 +113,15 @@ def _toolkit(root: Path) -> dict[str, str]:
     if (separate_compiler := find_spec("ascendnpuir")) and separate_compiler.origin:  # The 3.2 line's.
         path.insert(1, str(Path(separate_compiler.origin).parent / "bin"))
     return {"ASCEND_HOME_PATH": str(root), "BISHENG_INSTALL_PATH": str(tools), "PATH": os.pathsep.join(path)}
+
+
+def _schedule(compiler: str, linalg: str, options: list[str], environment: dict[str, str] | None) -> str:
+    """Triton would swallow the compiler's output, and the compiler drops files into its working directory."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ttadapter.mlir").write_text(linalg)
+        command = [compiler, "kernel.ttadapter.mlir", *options, "-o", f"{folder}/kernel", _PRINT_SCHEDULE]
+        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    return result.stdout + result.stderr + f"\n{FAILED} {result.returncode}" * bool(result.returncode)
 
 
 @contextmanager
@@ -99,7 +133,8 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         # The cache is always a throwaway: a real run would load the placeholders from it.
-        environment = {**_toolkit(root), "TRITON_CACHE_DIR": str(root / "cache"), "TRITON_INTERPRET": "0"}
+        toolkit = {} if soc == GPU else _toolkit(root)
+        environment = {**toolkit, "TRITON_CACHE_DIR": str(root / "cache"), "TRITON_INTERPRET": "0"}
         stack.enter_context(patch.dict(os.environ, environment))
 
         import triton
@@ -110,33 +145,31 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
                 "__init__": lambda _: None,
                 "get_arch": lambda _: soc,
                 "get_aicore_num": lambda _: CORES[soc],
+                "get_device_limit": lambda _: (False, CORES[soc], 2 * CORES[soc]),
             }
-            stack.enter_context(patch.multiple("triton.backends.ascend.driver.NPUUtils", **answers))
+            stack.enter_context(patch.multiple("triton.backends.ascend.driver.NPUUtils", create=True, **answers))
         stack.enter_context(patch("triton_qsa.kernels.target.launching_on", lambda _: nullcontext()))
 
         real_launch, real_run = triton.JITFunction.run, subprocess.run
-        logs: list[str] = []
+        deferred: list[Callable[[], str]] = []
         known: dict[int, Compiled] = {}
 
         def run(command: Any, **options: Any) -> Any:
-            if not (str(command[0]).endswith("bishengir-compile") and "-o" in command):
+            if not (str(command[0]).endswith("bishengir-compile") and "-o" in command) or _PRINT_SCHEDULE in command:
                 return real_run(command, **options)
-            # Triton swallows the compiler's output, and the compiler drops files into its working directory.
-            options.update(check=False, cwd=root)
-            result = real_run([*command, "--mlir-print-ir-before=convert-hivm-to-std"], **options)
-            logs.append((result.stdout + result.stderr).decode())
-            result.check_returncode()
-            Path(command[-1]).with_suffix(".o").touch()  # The 3.2 line ends before any tool has written it.
-            return result
+            compiler, source, *flags, _, output = command
+            deferred.append(partial(_schedule, compiler, Path(source).read_text(), flags, options.get("env")))
+            Path(output).with_suffix(".o").write_text("placeholder")
+            return subprocess.CompletedProcess(command, 0, b"", b"")
 
         def launch(kernel: Any, *args: Any, grid: tuple[int], warmup: bool, **kwargs: Any) -> None:
-            logs.clear()
+            deferred.clear()
             try:
                 with redirect_stdout(StringIO()):  # The 3.2 line prints a warning for every compiler option.
                     binary = real_launch(kernel, *args, grid=grid, warmup=True, **kwargs)
-                compiled = known.setdefault(id(binary), Compiled(binary, "".join(logs)))
+                compiled = known.setdefault(id(binary), Compiled(binary, "", *deferred))
             except Exception as error:
-                compiled = Compiled(None, "".join(logs) + f"\nerror: {error.__cause__ or error}")
+                compiled = Compiled(None, f"error: {error.__cause__ or error}")
             launches.append(Launch(kernel, grid[0], dict(zip(kernel.arg_names, args, strict=False)) | kwargs, compiled))
 
         stack.enter_context(patch("subprocess.run", run))

@@ -3,7 +3,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.support import DEVICE, ON_CPU
+from tests.support import DEVICE
 from triton_qsa.kernels import target
 
 
@@ -16,6 +16,7 @@ def _bfloat16_kernel(x, rounded, squares, products):
     tl.store(products + at, tl.dot(value, value))
 
 
+@pytest.mark.not_ascend
 def test_bfloat16_agrees_with_torch():
     x = torch.randn(16, 16, device=DEVICE)
     rounded, squares, products = x.bfloat16() * 0, x.bfloat16() * 0, x * 0
@@ -32,7 +33,7 @@ def _stray_kernel(x, STEP: tl.constexpr, COUNT: tl.constexpr):
     tl.load(x + lane, (lane % STEP == 0) & (lane < COUNT))
 
 
-@pytest.mark.skipif(not ON_CPU, reason="a real device would fault")
+@pytest.mark.interpreter
 @pytest.mark.parametrize(("step", "count", "fault"), [(1, 5, "outside its tensor"), (2, 4, "scattered mask")])
 def test_the_watched_memory_catches_stray_loads(step, count, fault):
     with pytest.raises(Exception, match=fault):

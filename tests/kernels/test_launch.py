@@ -73,11 +73,15 @@ def test_few_rows_are_split_over_the_cores_in_little_scratch(monkeypatch, rows, 
 
 
 @pytest.mark.parametrize("op", ["blocks", "slots"])
-def test_many_rows_need_no_more_programs_or_scratch(monkeypatch, op):
-    dry = DryRun(monkeypatch, 24)
-    dry.attend(op, 32_768, (24, 2), 512)
-    assert max(dry.grids) <= (24 * 8,)
-    assert dry.bytes <= 124 * 2**20
+@pytest.mark.parametrize("top_k", [512, 2048])
+def test_ten_times_the_rows_need_no_more_programs_and_no_more_scratch(monkeypatch, op, top_k):
+    usual = DryRun(monkeypatch, 24)
+    usual.attend(op, 8192, (24, 2), top_k)
+    tenfold = DryRun(monkeypatch, 24)
+    tenfold.attend(op, 81_920, (24, 2), top_k)
+    assert max(tenfold.grids) <= (24 * 8,)
+    assert len(tenfold.grids) <= 10 * len(usual.grids)
+    assert tenfold.bytes <= 124 * 2**20
 
 
 def test_chunks_of_rows_give_the_same_bits(triton_run, monkeypatch):

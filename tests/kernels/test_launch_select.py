@@ -29,7 +29,7 @@ def test_scratch_is_bounded_and_nothing_syncs(monkeypatch, cores, device_type, c
     )
     cores(count)
     config = default_for(Shape(heads, 1, dim, indexer=True), device_type)
-    for rows, requests in (8193, 0), (4096, 0), (300, 0), (7, 0), (1, 1), (512, 512), (41 * 16, 41):
+    for rows, requests in (81_920, 0), (8193, 0), (4096, 0), (300, 0), (7, 0), (1, 1), (512, 512), (41 * 16, 41):
         q, per_row = torch.empty(rows, heads, dim, device="meta"), torch.empty(rows, device="meta")
         keys = torch.empty(262_144, dim, device="meta")
         table = torch.empty(requests, 16_384, device="meta") if requests else None
@@ -50,7 +50,7 @@ def keys_read(memory, ranges, keys, top_k=16):
     return np.bincount(offsets[(offsets >= 0) & (offsets < k.nbytes)] // 128, minlength=keys) // 64
 
 
-@pytest.mark.skipif(not ON_CPU, reason="it watches the interpreter")
+@pytest.mark.interpreter
 def test_a_tile_reads_its_rows_ranges_together_and_no_other_key(memory, cores):
     cores(1)
     ranges = (5, 300), (5, 301), (250, 400), (410, 426), (430, 430), (500, 517), (900, 9200)
@@ -61,7 +61,7 @@ def test_a_tile_reads_its_rows_ranges_together_and_no_other_key(memory, cores):
     assert reads[5:260].max() == reads[900:9000].max() == 1
 
 
-@pytest.mark.skipif(not ON_CPU, reason="it watches the interpreter")
+@pytest.mark.interpreter
 def test_rows_that_fit_read_no_key(memory):
     assert not keys_read(memory, [(0, end) for end in range(17)], 40).any()
 
@@ -75,7 +75,7 @@ def test_a_keys_offset_has_64_bits(tmp_path):
     assert select_blocks(q, keys, indices([512]), indices([520]), 5, backend="triton").tolist() == [[3, 4, 5, 6, 7]]
 
 
-@pytest.mark.skipif(not ON_CPU, reason="it changes the interpreter")
+@pytest.mark.interpreter
 def test_a_negative_zero_ranks_as_zero(monkeypatch):
     q, keys = torch.ones(1, 1, 64, dtype=torch.bfloat16), torch.zeros(100, 1, 64, dtype=torch.bfloat16)
     keys[::2, 0, 0] = torch.arange(1, 51)

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import DEVICE, ON_CPU, batch, indices, tensors
+from tests.support import batch, indices, tensors
 from triton_qsa import block_sparse_attention
 from triton_qsa.kernels import tile
 
 
-@pytest.mark.skipif(not ON_CPU, reason="watches the interpreter's memory")
+@pytest.mark.interpreter
 def test_no_stage_touches_what_another_writes_in_the_same_beat(triton_run, memory, monkeypatch):
     """The interpreter runs a beat's stages in order, but Ascend's cores run them at once."""
     beats = []
@@ -39,12 +39,12 @@ def test_a_tile_that_is_left_out_between_two_that_are_not(triton_run, configure)
 
 @pytest.mark.parametrize(("prefix", "gathered"), [(1100, 2), (1300, 19)], ids=["short context", "long context"])
 @pytest.mark.parametrize("heads_first", [False, True])
-def test_whole_pages_are_read_in_place(triton_run, monkeypatch, prefix, gathered, heads_first):
+def test_whole_pages_are_read_in_place(triton_run, memory, monkeypatch, prefix, gathered, heads_first):
     b = batch((prefix, 4), heads=(4, 2), top_k=150)
     if heads_first:
         b = b._replace(v_cache=b.v_cache.transpose(1, 2).contiguous().transpose(1, 2))
     triton_run.blocks(b, path="tile")
-    if ON_CPU:
+    if memory:
         steps = []
         monkeypatch.setattr(tile, "gather_blocks", lambda *args: steps.append(1))
         block_sparse_attention(*b, backend="triton")
@@ -68,7 +68,7 @@ def test_garbage_in_one_split_sends_the_rows_back(triton_run, cores, cache):
     triton_run.blocks(b, path="row")
 
 
-@pytest.mark.parametrize("staged", [True, False] if DEVICE.type != "npu" else [True])
+@pytest.mark.parametrize("staged", [True, pytest.param(False, marks=pytest.mark.not_ascend)])
 def test_a_row_that_no_split_served_is_not_done_at_any_scale(triton_run, configure, cores, staged):
     cores(20)
     configure(staged=staged, segment=512 if staged else 128)

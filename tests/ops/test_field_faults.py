@@ -1,6 +1,6 @@
 """Kinds of fault that users of other sparse attention kernels have reported.
 
-Those that concern launching and compiling are in kernels/test_launch.py and tune/test_lowered.py.
+Those that concern launching and compiling are in kernels/test_launch.py and lowered/test_warmup.py.
 """
 
 import pytest
@@ -106,9 +106,8 @@ def test_six_live_rows_in_a_padded_buffer(run):
     assert not out[6:].any()
 
 
+@pytest.mark.interpreter
 def test_rows_of_padding_cost_no_attention(triton_run, memory):
-    if memory is None:
-        pytest.skip("watches the interpreter's memory")
     memory.log = []
     q, k, v = tensors(2, 4)
     triton_run.slots(q, k, v, indices(torch.full((2, 2051), -1)), path="row")

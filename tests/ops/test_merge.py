@@ -68,6 +68,7 @@ def test_bad_parts_are_named(change, error, message):
         merge_attention(*change(*parts_of(2)[:2]))
 
 
+@pytest.mark.no_kernel
 def test_two_processes_with_half_the_pages_each_give_the_single_result(tmp_path):
     command = [sys.executable, "-m", "tests.ops.context_parallel_rank", tmp_path]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}

@@ -2,32 +2,15 @@
 
 import pytest
 import torch
-from msgspec.structs import replace
 
 from tests.support import DEVICE, indices
 from triton_qsa import dispatch, reference, select_blocks, select_paged_blocks, warmup_indexer
 from triton_qsa.backends import triton
-from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.bench.catalogue import INDEXER_SHAPES
-from triton_qsa.kernels.config import default_for
-from triton_qsa.key import Shape
 
 
 def integers(*shape, spread=3.0, dtype=torch.bfloat16):
     return (torch.randn(shape) * spread).round().to(DEVICE, dtype)
-
-
-@pytest.fixture(params=["triton", "triton summed", "triton split", "torch"])
-def backend(request, cores, monkeypatch):
-    """Segments and chunks are short, so that small inputs have several."""
-    summed = request.param == "triton summed"
-    if summed and DEVICE.type == "npu":
-        pytest.skip("Ascend's cube can't sum the heads")
-    cores(40 if request.param == "triton split" else 2)
-    monkeypatch.setitem(dispatch._FIXED_CONFIGS, "torch", TorchConfig(2**17, 1000))
-    config = default_for(Shape(4, 1, indexer=True), "cuda" if summed else "npu")
-    with triton.forcing(replace(config, segment=2048, step=64 if DEVICE.type == "cuda" else config.step)):
-        yield request.param.split()[0]
 
 
 def check(backend, q, k, starts, ends, top_k, dtype=torch.int32):
@@ -48,30 +31,30 @@ def with_scores(scores):
 
 
 @pytest.mark.parametrize(("heads", "dim"), [*INDEXER_SHAPES, (3, 64)])
-def test_the_indexers_shapes(backend, heads, dim):
-    check(backend, integers(5, heads, dim), integers(2500, 1, dim), [0] * 5, [2500, 2499, 2048, 513, 512], 512)
+def test_the_indexers_shapes(selector, heads, dim):
+    check(selector, integers(5, heads, dim), integers(2500, 1, dim), [0] * 5, [2500, 2499, 2048, 513, 512], 512)
 
 
 @pytest.mark.parametrize("top_k", [1, 7, 513, 2048])
-def test_any_top_k(backend, top_k):
+def test_any_top_k(selector, top_k):
     q, k = integers(2, 4, 64, dtype=torch.float16), integers(7000, 1, 64, dtype=torch.float16)
-    check(backend, q, k, [0, 100], [7000, 2200], top_k)
+    check(selector, q, k, [0, 100], [7000, 2200], top_k)
 
 
 def test_the_default_configuration_over_three_segments():
     check("triton", integers(3, 4, 128), integers(20_000, 1, 128), [0, 0, 9000], [20_000, 8193, 19_000], 512)
 
 
-def test_ranges_anywhere_in_tiles_that_mix_them(backend):
+def test_ranges_anywhere_in_tiles_that_mix_them(selector):
     starts, ends = torch.randint(0, 5000, (2, 37)).tolist()
-    check(backend, integers(37, 4, 64), integers(5000, 1, 64), starts, ends, 24)
+    check(selector, integers(37, 4, 64), integers(5000, 1, 64), starts, ends, 24)
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-def test_empty_short_and_outlying_ranges(backend, dtype):
+def test_empty_short_and_outlying_ranges(selector, dtype):
     huge = torch.iinfo(dtype).max
     ranges = (0, 0), (50, 40), (5, 6), (10, 26), (10, 27), (-1, 90), (70, huge), (huge, huge), (100, 105), (3, -huge)
-    out = check(backend, integers(10, 4, 64), integers(100, 1, 64), *map(list, zip(*ranges, strict=True)), 16, dtype)
+    out = check(selector, integers(10, 4, 64), integers(100, 1, 64), *map(list, zip(*ranges, strict=True)), 16, dtype)
     assert (out >= 0).sum(1).tolist() == [0, 0, 1, 16, 16, 0, 16, 0, 0, 0]
 
 
@@ -89,54 +72,56 @@ def test_empty_short_and_outlying_ranges(backend, dtype):
         pytest.param(torch.cat([torch.arange(600) * 2.0**-100, torch.tensor([2.0**127])]), id="one far over the rest"),
     ],
 )
-def test_awkward_scores(backend, scores):
-    check(backend, *with_scores(scores), [0], [len(scores)], 512)
+def test_awkward_scores(selector, scores):
+    check(selector, *with_scores(scores), [0], [len(scores)], 512)
 
 
 @pytest.mark.parametrize("share", [0.01, 0.9, 0.999, 1])
-def test_a_nan_score_is_never_selected(backend, share):
+def test_a_nan_score_is_never_selected(selector, share):
     q, k = integers(4, 4, 64), integers(4500, 1, 64)
     k[torch.rand(4500) < share] = torch.nan
     q[1, 2, 0] = torch.nan
-    out = check(backend, q, k, [0, 0, 2000, 7], [4500, 4500, 4400, 30], 32)
+    out = check(selector, q, k, [0, 0, 2000, 7], [4500, 4500, 4400, 30], 32)
     assert (out[1].max(), out[3, :23].tolist()) == (-1, list(range(23)))
 
 
-def test_infinite_scores_tie(backend):
+def test_infinite_scores_tie(selector):
     q, k = torch.ones(1, 4, 64, dtype=torch.bfloat16, device=DEVICE), integers(300, 1, 64)
     k[::10, 0, 0] = torch.inf
-    assert check(backend, q, k, [0], [300], 8).tolist() == [list(range(0, 80, 10))]
+    assert check(selector, q, k, [0], [300], 8).tolist() == [list(range(0, 80, 10))]
 
 
-def test_strided_arguments(backend):
+def test_strided_arguments(selector):
     q, k = integers(3, 8, 128)[:, 2:6, :64], integers(600, 2, 128)[::2, 1:, 64:]
     bounds = indices([[0, 300], [20, 250], [1, 100]])
     expected = reference.select(q, k, *bounds.T.tolist(), 16)
-    assert select_blocks(q, k, bounds[:, 0], bounds[:, 1], 16, backend=backend).tolist() == expected
+    assert select_blocks(q, k, bounds[:, 0], bounds[:, 1], 16, backend=selector).tolist() == expected
 
 
 @pytest.mark.parametrize(("rows", "keys", "top_k"), [(0, 9, 4), (2, 0, 4), (2, 9, 0)])
-def test_nothing_to_do(backend, rows, keys, top_k):
-    assert check(backend, integers(rows, 4, 64), integers(keys, 1, 64), [0] * rows, [9] * rows, top_k).shape[1] == top_k
+def test_nothing_to_do(selector, rows, keys, top_k):
+    assert (
+        check(selector, integers(rows, 4, 64), integers(keys, 1, 64), [0] * rows, [9] * rows, top_k).shape[1] == top_k
+    )
 
 
 @pytest.mark.parametrize(("page_size", "per_request"), [(16, 1), (16, 4), (48, 2), (64, 5)])
-def test_the_paged_form(backend, page_size, per_request):
+def test_the_paged_form(selector, page_size, per_request):
     width = 2400 // page_size
     cache, table = integers(3 * width, page_size, 1, 64), indices(torch.randperm(3 * width).view(3, width))
     requests = [request for request in (2, 0, 1) for _ in range(per_request)]
     lengths = [base + row for base in (2100, 10, 300) for row in range(per_request)]
     q = integers(len(requests), 4, 64)
-    out = select_paged_blocks(q, cache, table, indices(requests), indices(lengths), 24, backend=backend)
+    out = select_paged_blocks(q, cache, table, indices(requests), indices(lengths), 24, backend=selector)
     starts = [request * width * page_size for request in requests]
     ends = [start + length for start, length in zip(starts, lengths, strict=True)]
     assert out.tolist() == reference.select(q, cache[table].flatten(0, 2), starts, ends, 24)
 
 
-def test_the_paged_forms_padding_and_outliers(backend):
+def test_the_paged_forms_padding_and_outliers(selector):
     cache, table, q = integers(4, 16, 1, 64), indices([[2, -1, 99], [1, 3, 0]], torch.int64), integers(5, 4, 64)
     out = select_paged_blocks(
-        q, cache, table, indices([0, -1, 2, 1, 1]), indices([48, 9, 9, 999, -3]), 8, backend=backend
+        q, cache, table, indices([0, -1, 2, 1, 1]), indices([48, 9, 9, 999, -3]), 8, backend=selector
     )
     keys = cache[table.clamp(0, 3)].flatten(0, 2)
     assert out.tolist() == reference.select(q, keys, [0, 0, 0, 48, 0], [48, 0, 0, 96, 0], 8)

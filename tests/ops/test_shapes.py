@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import batch
+from tests.support import batch, every_other
 from triton_qsa.bench.catalogue import SHIPPED_SHAPES
 
 
@@ -57,16 +57,12 @@ def test_int64_indices(run):
     run.slots(*b[:3], b.as_slots()[3].long(), path="tile")
 
 
-def _every_other(x, axis):
-    return torch.stack([x, torch.full_like(x, 7)], axis + 1).select(axis + 1, 0)
-
-
 LAYOUTS = {
     "halves of the last axis": lambda k, v: torch.cat([k, v], -1).chunk(2, -1),
     "halves of each slot": lambda k, v: torch.stack([k, v], 2).unbind(2),
     "halves of each page": lambda k, v: torch.stack([k, v], 1).unbind(1),
     "heads first, in K only": lambda k, v: (k.transpose(1, 2).contiguous().transpose(1, 2), v),
-    "strided last axis": lambda k, v: (_every_other(k, 3), _every_other(v, 3)),
+    "strided last axis": lambda k, v: (every_other(k, 3), every_other(v, 3)),
 }
 
 
@@ -85,9 +81,9 @@ def test_strided_caches_give_the_same_bits(run, layout):
 def test_strided_queries_and_indices(run, axis):
     b = batch((200, 4), (70, 4), heads=(4, 2))
     names = ("q", *b._fields[3:])
-    strided = b._replace(**{n: _every_other(getattr(b, n), min(axis, getattr(b, n).ndim - 1)) for n in names})
+    strided = b._replace(**{n: every_other(getattr(b, n), min(axis, getattr(b, n).ndim - 1)) for n in names})
     assert torch.equal(run.blocks(strided, path="tile"), run.blocks(b, path="tile"))
-    run.slots(*strided[:3], _every_other(b.as_slots()[3], min(axis, 1)), path="tile")
+    run.slots(*strided[:3], every_other(b.as_slots()[3], min(axis, 1)), path="tile")
 
 
 def test_every_form_of_the_pool_gives_the_same_bits(run):

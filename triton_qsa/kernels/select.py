@@ -92,7 +92,8 @@ def _thin_out(
     scores: tl.tensor, indices: tl.tensor, state: tl.tensor, most: tl.tensor, top_k: tl.tensor, KEPT: tl.constexpr
 ) -> tl.tensor:
     """If a row has kept over `most` scores, keeps the best `top_k`. Returns how many it has."""
-    count = _load_number(state)
+    # With one VECTOR_CORE, the other runs this too, and stores nothing. It may read anything here.
+    count = tl.minimum(_load_number(state), KEPT)
     if count > most:
         # That minimum is NO_FLOOR. Given as a constant, it would take a whole vector of UB for good.
         _count, floor = keep_best(scores, indices, _load_scores(scores, count, KEPT), indices, 0, count,

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cache
 from math import ceil, log, prod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,15 @@ def _data(x: Any) -> Any:
     return x.array if isinstance(x, Memref) else x
 
 
+class Access(NamedTuple):
+    """Of global memory."""
+
+    place: int  # In the core's trace, the event that it comes before.
+    pipe: str
+    memref: Memref
+    writes: bool
+
+
 class Core:
     ELEMENTWISE: ClassVar[dict[str, Callable[..., Any]]] = {
         "vadd": np.add, "vsub": np.subtract, "vmul": np.multiply, "vdiv": np.divide, "vmax": np.maximum,
@@ -59,6 +68,7 @@ class Core:
         self.name, self.program = name, program
         self.flags = flags  # Set and not yet awaited, by (sender, receiver, id). The program's cores share it.
         self.trace: list[tuple[Any, ...]] = []  # (scalar operations since the last event, kind, *details)
+        self.accesses: list[Access] = []
         self.scalar_ops = 0
         self._ub = np.full(UB_BYTES, 0xFF, np.uint8)
         self._ub_bits = np.zeros(UB_BYTES * 8, np.uint8)
@@ -67,6 +77,15 @@ class Core:
     def note(self, *event: Any) -> None:
         self.trace.append((self.scalar_ops, *event))
         self.scalar_ops = 0
+
+    def _note_access(self, pipe: str, x: Memref, writes: bool) -> None:
+        if 0 not in x.shape:
+            self.accesses.append(Access(len(self.trace), pipe, x, writes))
+
+    def _note_element(self, x: Memref, index: list[int], writes: bool) -> None:
+        if x.name not in ("ub", "stack"):
+            offset = x.offset + sum(at * stride for at, stride in zip(index, x.strides, strict=True))
+            self._note_access("S", x.viewed(offset, [], []), writes)
 
     # The scalar unit, and views.
 
@@ -121,9 +140,11 @@ class Core:
         )
 
     def scalar_load(self, x: Memref, index: list[int], text: str) -> Any:
+        self._note_element(x, index, writes=False)
         return x.array[tuple(index)].item()
 
     def scalar_store(self, value: Any, x: Memref, index: list[int], text: str) -> None:
+        self._note_element(x, index, writes=True)
         x.array[tuple(index)] = value
 
     # Flags.
@@ -152,6 +173,7 @@ class Core:
     # Copies and the cube.
 
     def _note_copy(self, pipe: str, x: Memref, rate: float) -> None:
+        self._note_access(pipe, x, writes=pipe != "MTE2")
         self.note("copy", pipe, x.name, _copies(x.shape, x.strides), prod(x.shape) * x.dtype.itemsize, rate)
 
     def load(self, source: Memref, target: Memref, text: str) -> None:

@@ -11,29 +11,26 @@ from tune.schedule.core import Core
 from tune.schedule.memref import Memref, result_type
 from tune.schedule.timing import interleave
 from tune.schedule.translate import translate
-from tune.standin_device import Launch
+from tune.standin_device import Launch, span_bytes
 
 WORKSPACE_BYTES = 2**24
 
 
 def _memref(name: str, x: torch.Tensor, ir_type: str) -> Memref:
     """The bytes from the tensor's first element to its last, so that an access outside them raises."""
-    span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) + 1 if x.numel() else 0
+    span = span_bytes(x) // x.itemsize
     memory = x.as_strided((span,), (1,)).view(torch.uint8).numpy()
     return Memref(name, memory, 0, result_type(ir_type)[1], 0, (span,), (1,))
 
 
 def _arguments(launch: Launch) -> list[Any]:
     """The compiler's three leading arguments, the kernel's own that weren't folded into it, and the grid."""
-    source = launch.compiled.binary.src
-    names = [name for name, kind in source.signature.items() if kind != "constexpr" and name not in source.constants]
     header = re.search(r"func\.func @\w+\(%arg0.*", launch.compiled.log)
     assert header
     types = re.split(r"%arg\d+: ", header[0])[4:-3]
-    values = [launch.arguments[name] for name in names]
     own = [
         _memref(name, value, ir_type) if isinstance(value, torch.Tensor) else value
-        for name, value, ir_type in zip(names, values, types, strict=True)
+        for (name, value), ir_type in zip(launch.runtime_arguments.items(), types, strict=True)
     ]
     workspace = _memref("workspace", torch.empty(WORKSPACE_BYTES, dtype=torch.uint8), "memref<?xi8>")
     return [0, None, workspace, *own, launch.programs, 1, 1]
