@@ -130,11 +130,17 @@ def test_warmup_takes_every_configuration_that_may_serve_and_no_untried_one(user
 
 
 @pytest.mark.parametrize(
-    ("name", "dense_dim", "reason"),
-    [("Ascend950PR_9579", True, "this is an Ascend950PR_9579"), ("Ascend910B4", False, "last dimension is strided")],
+    ("name", "compiler", "dense_dim", "reason"),
+    [
+        ("Ascend310P3", "3.6.0", True, "this is an Ascend310P3"),
+        ("Ascend950PR_9579", "3.2.2", True, "need triton-ascend 3.6, and this is 3.2.2"),
+        ("Ascend950PR_9579", "3.6.0", False, "last dimension is strided"),
+        ("Ascend910B4", "3.2.2", False, "last dimension is strided"),
+    ],
 )
-def test_what_an_npu_cannot_run_is_declined(monkeypatch, name, dense_dim, reason):
+def test_what_an_npu_cannot_run_is_declined(monkeypatch, name, compiler, dense_dim, reason):
     monkeypatch.setattr(machine, "device_name", lambda _: name)
+    monkeypatch.setattr(machine, "stack", lambda _: machine.Stack(name, "9.3.0", compiler))
     case = dispatch.typical(SimpleNamespace(type="npu"), key_of(SHAPE, 1, 1, None))._replace(dense_dim=dense_dim)
     assert reason in dispatch.BACKENDS["triton"].decline(case)
 

@@ -55,9 +55,8 @@ def describe(
     device, (rows, q_heads, dim), pool = q.device, q.shape, k_cache.shape
     table_tokens = None if page_table is None else page_table.shape[1] * pool[1]
     key = key_of(shape_of(q_heads, pool[-2], dim, q.dtype), rows, width, table_tokens)
-    slots = pool[0] if len(pool) == 3 else pool[0] * pool[1]
     dense_dim = k_cache.stride()[-1] == v_cache.stride()[-1] == 1
-    return Case(device, key, width, slots, dense_dim, machine.capturing(device), batch_invariant)
+    return Case(device, key, width, dense_dim, machine.capturing(device), batch_invariant)
 
 
 def describe_scoring(scoring: Scoring) -> Case:
@@ -66,12 +65,12 @@ def describe_scoring(scoring: Scoring) -> Case:
     room = max(longest * (1 if table is None else len(table)), len(scoring.keys))
     room = 1 << room.bit_length() >> 1  # Or every new count of keys would be a new case.
     dense_dim, page_size = scoring.keys.stride(-1) == 1, 0 if table is None else scoring.keys.shape[1]
-    return Case(scoring.q.device, key, scoring.top_k, room, dense_dim, False, False, page_size)
+    return Case(scoring.q.device, key, scoring.top_k, dense_dim, False, False, room, page_size)
 
 
 def typical(device: torch.device, key: Key) -> Case:
     width = min(key.width // 4, SORT_SIZES[-1]) if key.shape.indexer else key.width + 3
-    return Case(device, key, width, 65_536, dense_dim=True, capturing=False, batch_invariant=False)
+    return Case(device, key, width, dense_dim=True, capturing=False, batch_invariant=False)
 
 
 def decide(case: Case, backend: str) -> Decision:

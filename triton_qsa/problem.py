@@ -7,6 +7,9 @@ from torch import Tensor
 
 from triton_qsa.key import Key
 
+MAX_INDEX = 2**30  # Positions, slots and (row, head) pairs stay under this, which leaves room in an int32.
+MAX_WIDTH = 2**21  # Slots in a row: twice the longest context.
+
 
 class TokenSlots(NamedTuple):
     """The token op's selection."""
@@ -39,7 +42,7 @@ class Blocks(NamedTuple):
         """As `TokenSlots.slots`: the tokens of each row's complete blocks, then its causal tail."""
         blocks, size = self.indices[rows].long(), self.block_size
         request = self.request_ids[rows, None].long()
-        length = torch.where(request < 0, 0, self.positions[rows, None].long().clamp(-1, 2**62) + 1)
+        length = torch.where(request < 0, 0, self.positions[rows, None].long().clamp(-1, MAX_INDEX) + 1)
         complete = length // size
         blocks = torch.cat([torch.where(blocks < complete, blocks.clamp(min=-1), -1), complete], dim=1)
         tokens = (blocks[:, :, None] * size + torch.arange(size, device=blocks.device)).flatten(1)[:, :-1]
@@ -48,7 +51,8 @@ class Blocks(NamedTuple):
         logical = tokens // page_size
         page = self.page_table[request.clamp(0, requests - 1), logical.clamp(0, table_width - 1)].long()
         page = torch.where((request < requests) & (logical < table_width), page.clamp(-1, pages), pages)
-        return torch.where((tokens >= 0) & (tokens < length), page * page_size + tokens % page_size, -1)
+        slots = torch.where((tokens >= 0) & (tokens < length), page * page_size + tokens % page_size, -1)
+        return slots.masked_fill_(length > MAX_INDEX, pages * page_size)
 
 
 class Problem(NamedTuple):
@@ -115,8 +119,8 @@ class Case(NamedTuple):
     device: torch.device
     key: Key
     width: int  # For the indexer, `top_k`.
-    pool_slots: int  # For the indexer, the keys, or all that its page table has room for.
     dense_dim: bool  # Whether both caches have a stride of 1 in their last dimension.
     capturing: bool
     batch_invariant: bool
+    key_room: int = 0  # The indexer's keys, or all that its page table has room for, rounded down.
     key_page: int = 0  # The page size of the indexer's paged form.

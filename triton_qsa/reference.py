@@ -20,7 +20,7 @@ def expand_blocks(
     page_size: int,
     block_size: int = 4,
 ) -> list[list[int]]:
-    """Each row's slots in the block op. A token that the page table doesn't reach is past any cache."""
+    """Each row's slots in the block op. A token past the page table, or a position from 2^30, is past any cache."""
     table = page_table.tolist()
 
     def slot(request: int, token: int) -> int:
@@ -34,7 +34,7 @@ def expand_blocks(
         complete = length // block_size
         tokens = [block * block_size + i for block in blocks if 0 <= block < complete for i in range(block_size)]
         tokens += range(complete * block_size, length)
-        rows.append([slot(request, token) for token in tokens])
+        rows.append([slot(request, token) for token in tokens] if length <= 2**30 else [sys.maxsize])
     return rows
 
 

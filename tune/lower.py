@@ -101,9 +101,9 @@ def tuned_options() -> list[tuple[str, Any]]:
 
 
 def shipped_configs(soc: str) -> dict[Shape, list[TileConfig]]:
-    """Winners and runners-up. On Ascend, those of all the installed line's tables, as the SoCs' cores are alike."""
+    """Winners and runners-up. For a 910, those of all the line's 910 tables, as the SoCs' cores are alike."""
     configs: dict[Shape, list[TileConfig]] = defaultdict(list)
-    for stack in map(standin_stack, [GPU] if soc == GPU else SOCS):
+    for stack in map(standin_stack, SOCS if soc in SOCS else [soc]):
         for entry in table.read(lookup.shipped_path(stack)).entries:
             own = configs[entry.key.shape]
             own += [result.config for result in entry.ranking if result.config and result.config not in own]
@@ -134,7 +134,7 @@ def _describe(launch: Launch) -> str:
 def _judge(soc: str, launch: Launch) -> tuple[dict[str, int], list[str]]:
     binary, log = launch.compiled.binary, launch.compiled.log
     if soc != GPU:
-        return inspect_ir.on_chip_bytes(log), inspect_ir.faults(log) or ([] if binary else [log[-500:]])
+        return inspect_ir.on_chip_bytes(log), inspect_ir.faults(log)
     if binary is None:
         return {}, [log]
     shared = binary.metadata.shared

@@ -11,6 +11,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import TypeGuard
 
+from msgspec.structs import replace
+
 from triton_qsa.bench.catalogue import SHIPPED_SHAPES, heads, positive
 from triton_qsa.kernels.config import Config, TileConfig, default_config
 from triton_qsa.key import BLOCK_OP, Key, Shape
@@ -20,12 +22,13 @@ from triton_qsa.tuning.table import Candidate, Entry, Result, Table
 from triton_qsa.tuning.trials import tuning_trials
 from tune.estimate import Call, LoweringError, estimate
 from tune.schedule.rates import SOCS
-from tune.standin_device import standin_device, standin_stack
+from tune.standin_device import A5, standin_device, standin_stack
 
 SEARCHED_SOC = "Ascend910_9362"
 FINALISTS = 2  # Of the block op on that SoC. Only they are modelled for the token op and the other SoCs.
 FEW_ROWS = 32
 NOTE = "Made by `python -m tune.tables`. Every time is modelled; nothing here has run on an NPU."
+A5_NOTE = "Made by `python -m tune.tables` from the 910C's choices. They lower for the 950, and none has been timed."
 
 
 def _worth_modelling(config: Config, search: Search) -> TypeGuard[TileConfig]:
@@ -80,6 +83,11 @@ def _entries(shapes: Sequence[tuple[int, int]], workloads: Sequence[str] | None)
     return entries
 
 
+def _untuned(entry: Entry) -> Entry:
+    winner, *rest = (Result.of(result.candidate) for result in entry.ranking)
+    return replace(entry, basis="untuned", winner=winner, runners_up=tuple(rest))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tune.tables", description=__doc__)
     parser.add_argument("--heads", nargs="+", type=heads, default=SHIPPED_SHAPES, metavar="Q,KV")
@@ -95,11 +103,13 @@ def main() -> int:
         for entries in pool.map(partial(_entries, workloads=args.workload), shares):
             for soc, entry in entries:
                 by_soc[soc].append(entry)
+    if not standin_stack(A5).triton.startswith("3.2."):
+        by_soc[A5] = [_untuned(entry) for entry in by_soc["Ascend910_9382"]]  # The nearest in cores and clock.
     for soc, entries_of_soc in by_soc.items():
         stack = standin_stack(soc)
         path = args.folder / lookup.shipped_path(stack).name
         kept = table.read(path).entries if path.exists() else ()
-        old = Table(format=table.FORMAT, **stack._asdict(), note=NOTE, entries=kept)
+        old = Table(format=table.FORMAT, **stack._asdict(), note=A5_NOTE if soc == A5 else NOTE, entries=kept)
         table.write(path, table.merged(old, entries_of_soc))
         print("Wrote", path)
     return 0

@@ -54,6 +54,13 @@ def test_the_last_position_within_the_limit(run):
     run.blocks(batch((40, 1))._replace(positions=indices([2**30 - 1])), path="row")
 
 
+@pytest.mark.parametrize("position", [2**30, 2**30 + 3, 2**31 - 1, 2**62 - 1])
+@pytest.mark.parametrize("block", [0, -1])
+def test_a_position_past_the_limit_is_nan_even_with_no_tail(run, position, block):
+    b = batch((40, 1))._replace(block_indices=indices([[block]]), positions=indices([position], torch.int64))
+    assert run.blocks(b, path="row").isnan().all()
+
+
 def test_a_block_twice_counts_twice(run):
     b = batch((40, 3))
     b.block_indices[1, 0] = b.block_indices[1, 5]
@@ -63,6 +70,12 @@ def test_a_block_twice_counts_twice(run):
 def test_no_blocks_leaves_the_tail(run):
     b = batch((40, 4))
     run.blocks(b._replace(block_indices=b.block_indices[:, :0]), path="tttr")
+
+
+def test_empty_rows_after_others_in_one_program(run, cores):
+    cores(1)
+    b = batch((0, 4))._replace(block_indices=indices([[-1]] * 4), positions=indices([3, 0, 3, 3]))
+    run.blocks(b, path="rtrr")
 
 
 def test_no_rows(run):

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from triton_qsa.bench.catalogue import SHIPPED_SHAPES
+from triton_qsa.kernels.config import SOCS_910
 from triton_qsa.key import BLOCK_OP, TOKEN_OP, Key, Shape, all_keys, key_of
 from triton_qsa.machine import Stack
 from triton_qsa.tuning import lookup, table
@@ -111,6 +112,7 @@ def test_a_key_has_the_sizes_in_buckets():
     "stack",
     [
         *(Stack(soc, "9.1.0", triton) for soc, triton in product([*SOCS, *lookup.SIBLINGS], ["3.2.2", "3.6.0.post4"])),
+        *(Stack(soc, "9.3.0", "3.6.0.post4") for soc in ("Ascend950PR_9579", "Ascend950DT_9591")),
         Stack("NVIDIA H100 80GB HBM3", None, "3.7.1"),
     ],
     ids=str,
@@ -119,4 +121,6 @@ def test_a_shipped_table_covers_every_shipped_shape(stack):
     shipped = lookup.shipped_table(stack)
     keys = [key for heads in SHIPPED_SHAPES for key in all_keys(Shape(*heads)) if key.width == 2048]
     assert all(shipped.nearest(key).winner.config for key in keys)
-    assert {entry.basis for entry in shipped.entries} == {"untuned" if stack.cann is None else "modelled"}
+    assert {entry.basis for entry in shipped.entries} == {
+        "modelled" if stack.device.startswith(SOCS_910) else "untuned"
+    }

@@ -101,7 +101,8 @@ def _keys(scoring: Scoring, rows: slice, first: int, end: int) -> Tensor:
 
 def _keep_best(scores: Tensor, indices: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
     """The best that aren't negative, in their order, then -1. Of equals, the earlier wins."""
-    least = scores.topk(min(top_k, scores.shape[1]), sorted=False).values.amin(1, keepdim=True).clamp(min=0)
+    top = scores.topk(min(top_k, scores.shape[1]), sorted=scores.device.type == "npu")  # torch-npu has only that.
+    least = top.values.amin(1, keepdim=True).clamp(min=0)
     better, equal = scores > least, scores == least
     kept = better | (equal & (equal.cumsum(1, dtype=torch.int32) <= top_k - better.sum(1, keepdim=True)))
     places = torch.where(kept, kept.cumsum(1) - 1, top_k)

@@ -13,9 +13,10 @@ from torch import Tensor
 from triton_qsa import machine
 from triton_qsa.kernels.config import (
     DIMS,
-    MAX_INDEX,
     MAX_INDEX_HEADS,
     PAGE_STEP,
+    SOCS_910,
+    SOCS_950,
     SORT_SIZES,
     Config,
     SelectConfig,
@@ -23,9 +24,8 @@ from triton_qsa.kernels.config import (
 )
 from triton_qsa.kernels.warmup import warmup_problems, warmup_scorings
 from triton_qsa.key import Shape
-from triton_qsa.problem import Case, Problem, Scoring
+from triton_qsa.problem import MAX_INDEX, Case, Problem, Scoring
 
-SOCS = ("Ascend910B", "Ascend910_93")
 GPU_SHARED_KIB = 160
 
 _forced: ContextVar[Config | None] = ContextVar("forced", default=None)
@@ -39,17 +39,28 @@ def decline(case: Case) -> str | None:
         return f"the indexer's kernels take a top_k of up to {SORT_SIZES[-1]}, and up to {MAX_INDEX_HEADS} heads"
     if case.key_page % PAGE_STEP:
         return f"a page has {case.key_page} index keys, and the kernels need a multiple of {PAGE_STEP}"
-    if max(case.pool_slots, case.width) >= MAX_INDEX:
-        return f"the pool has {case.pool_slots} slots and the width is {case.width}; both must be under {MAX_INDEX}"
-    if case.device.type == "npu" and not (name := machine.device_name(case.device)).startswith(SOCS):
-        return f"the kernels order their cores as the 910B and the 910C do, and this is an {name}"
+    if case.key_room >= MAX_INDEX:
+        return f"there is room for {case.key_room} index keys or more, and the kernels take under {MAX_INDEX}"
+    if case.device.type == "npu" and (reason := _unknown_soc(case.device)):
+        return reason
     if case.device.type == "cuda" and (kib := machine.shared_memory_kib(case.device)) < GPU_SHARED_KIB:
         return f"the kernels need {GPU_SHARED_KIB} KiB of shared memory, and this GPU has {kib}"
     if (case.device.type == "npu" or case.key.shape.indexer) and not case.dense_dim:
         return "the caches' last dimension is strided, which would be read one element at a time"
     if case.device.type not in ("npu", "cuda") and not machine.interpreting():
-        return f"the tensors are on {case.device}; set TRITON_INTERPRET=1 before Python starts to use the interpreter"
-    return machine.import_problem("triton")
+        advice = "set TRITON_INTERPRET=1 before Python starts to use the interpreter"
+        return machine.import_problem("triton") or f"the tensors are on {case.device}; {advice}"
+    # On an NPU, Triton may have no driver, or with torch-npu's `transfer_to_npu` two.
+    return machine.import_problem("triton_qsa.kernels.target" if case.device.type == "npu" else "triton")
+
+
+def _unknown_soc(npu: torch.device) -> str | None:
+    name, compiler = machine.device_name(npu), machine.stack(npu).triton
+    if not name.startswith(SOCS_910 + SOCS_950):
+        return f"the kernels order their cores as the 910B, the 910C and the 950 do, and this is an {name}"
+    if name.startswith(SOCS_950) and compiler.startswith("3.2."):
+        return f"on an {name} the kernels need triton-ascend 3.6, and this is {compiler}"
+    return None
 
 
 def run(problem: Problem, config: TileConfig) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from triton_qsa import machine
 from triton_qsa.bench.indexer import INDEXER_PEERS, SGLANGS_INDEXER, IndexInputs
-from triton_qsa.bench.workloads import Batch, Inputs
+from triton_qsa.bench.workloads import Batch, Inputs, is_decode
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
 Call = Callable[[], Any]
@@ -102,7 +102,7 @@ def _sglang_prefill(inputs: Inputs) -> Call:
 
 def _sglang_decode(inputs: Inputs) -> Call:
     kernels, batch, positions = _sglang_operands(inputs)
-    if len(batch.q) > 4 * len(batch.page_table):
+    if not is_decode(len(batch.q), len(batch.page_table)):
         raise ValueError("it is for decode and verify")
     arguments = batch.request_ids, positions, batch.positions.int() + 1, batch.q.shape[2] ** -0.5
     return partial(kernels.sparse_gqa_decode_splitk_triton, batch.q, *_flat(batch), *arguments)

@@ -102,9 +102,9 @@ def _einsum_and_topk(inputs: IndexBatch) -> Callable[[], Unordered]:
     firsts, counts = (x.tolist() for x in starts.unique_consecutive(return_counts=True))
     chunks, row = [], 0
     for first, count in zip(firsts, counts, strict=True):
-        step = max(PEER_SCORES // max(int(ends[row : row + count].max()) - first, 1), 1)
+        step = max(PEER_SCORES // max(int(ends[row : row + count].amax()) - first, 1), 1)
         for rows in (slice(start, min(start + step, row + count)) for start in range(row, row + count, step)):
-            chunks.append((rows, keys[first : int(ends[rows].max()), 0], ends[rows, None] - first))
+            chunks.append((rows, keys[first : int(ends[rows].amax()), 0], ends[rows, None] - first))
         row += count
 
     def call() -> Unordered:
@@ -112,7 +112,7 @@ def _einsum_and_topk(inputs: IndexBatch) -> Callable[[], Unordered]:
         for rows, own, lengths in chunks:
             scores = torch.einsum("rhd,kd->rhk", q[rows].float(), own.float()).relu_().sum(1)
             best = scores.masked_fill_(torch.arange(len(own), device=q.device) >= lengths, -1)
-            values, indices = best.topk(min(inputs.top_k, len(own)), sorted=False)
+            values, indices = best.topk(min(inputs.top_k, len(own)), sorted=q.device.type == "npu")
             out[rows, : indices.shape[1]] = indices.masked_fill_(values < 0, -1)
         return Unordered(out)
 
@@ -128,7 +128,7 @@ def _sglang(inputs: IndexBatch) -> Callable[[], Unordered]:
         paging = table[requests], lengths, table.shape[1] * PAGE_KEYS
         call = partial(indexer.select_decode_tokens, sizes, q, cache, *paging, None, None)
     else:
-        call = partial(indexer.select_prefill_tokens, sizes, *inputs.packed, None, None, int(lengths.max()))
+        call = partial(indexer.select_prefill_tokens, sizes, *inputs.packed, None, None, int(lengths.amax()))
     return lambda: Unordered(call(defer_expansion=True))
 
 

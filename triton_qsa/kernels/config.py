@@ -7,8 +7,10 @@ from msgspec import Meta, Struct
 
 from triton_qsa.key import Shape
 
+# How their names start. A bare "Ascend910B" is of the first generation, whose cores are of one kind.
+SOCS_910 = ("Ascend910B1", "Ascend910B2", "Ascend910B3", "Ascend910B4", "Ascend910_93")
+SOCS_950 = ("Ascend950",)
 DIMS = (64, 128, 256)
-MAX_INDEX = 2**30
 MAX_TILE_ROWS = 128  # (query, head) rows whose fp32 accumulator, at dimension 256, fills Ascend's L0C.
 MAX_QUERIES = 31  # The bits of a mask, less one that the plan needs.
 MAX_CHUNK_MIB = 56  # With the pipeline's, the splits' and the compiler's own, scratch then stays under 128 MiB.

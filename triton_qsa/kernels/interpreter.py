@@ -3,6 +3,7 @@
 The interpreter holds BF16 as uint16: it multiplies and adds the raw bits, and its cast from fp32 truncates.
 """
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
+
+_turn = threading.Lock()  # The interpreter keeps its grid, and its patches of `tl`, in globals.
+_patch_and_call = InterpretedFunction.__call__
 
 
 def _widen(x: TensorHandle) -> TensorHandle:
@@ -52,17 +56,17 @@ def launching() -> Iterator[None]:
     It prepares overflow checks that it never makes, and patches all of `tl` again at each call of a helper.
     The kernels also compute with NaN and Inf on purpose, which NumPy would warn of.
     """
-    patch_and_call = InterpretedFunction.__call__
     patched: set[str] = set()
 
     def call(helper: InterpretedFunction, *args: Any, **kwargs: Any) -> Any:
         if helper.fn.__module__ in patched:
             return helper.rewrite()(*args, **kwargs)
         patched.add(helper.fn.__module__)
-        return patch_and_call(helper, *args, **kwargs)
+        return _patch_and_call(helper, *args, **kwargs)
 
     options = replace(interpreter_builder.options, sanitize_overflow=False)
     with (
+        _turn,
         patch.object(InterpretedFunction, "__call__", call),
         patch.object(interpreter_builder, "options", options),
         warnings.catch_warnings(),

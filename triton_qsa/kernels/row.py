@@ -35,7 +35,7 @@ def _expand_blocks(
     page = narrow(tl.load(table + tl.maximum(tl.minimum(logical, table_width - 1), 0)))
     slots = tl.minimum(page, pool_slots // table_page_size) * table_page_size + token % table_page_size
     slots = tl.where(below(logical, table_width), tl.where(page == -1, -1, slots), HUGE_INDEX)
-    return tl.where(selected, slots, -1)
+    return tl.where(length > HUGE_INDEX, HUGE_INDEX, tl.where(selected, slots, -1))
 
 
 @triton.jit
@@ -82,7 +82,7 @@ def row_kernel(
                 request = tl.load(request_ids + row).to(tl.int64)
                 length = tl.load(positions + row) + 1
                 table = page_table + tl.minimum(tl.maximum(request, 0), requests - 1) * table_stride
-                pages = tl.where((request < requests) & (length <= HUGE_INDEX), table_width, 0)
+                pages = tl.where(request < requests, table_width, 0)
                 columns = tl.where(request < 0, 0, (width + 1) * block_size)
             else:
                 columns = _used_width(indices + row * index_stride, width)

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.config import MAX_INDEX
 from triton_qsa.kernels.target import row_max
+from triton_qsa.problem import MAX_INDEX
 
 HUGE_INDEX = tl.constexpr(MAX_INDEX)  # Past every pool and table that the backend accepts.
 LOWEST = tl.constexpr(-3.0e38)  # The running maximum starts finite, so that a masked score never meets inf - inf.

@@ -21,9 +21,12 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
+from triton_qsa.kernels.config import SOCS_950
 from triton_qsa.machine import interpreting
 
-ASCEND = not interpreting() and triton.runtime.driver.active.get_current_target().backend == "npu"
+_TARGET = None if interpreting() else triton.runtime.driver.active.get_current_target()
+ASCEND = _TARGET is not None and _TARGET.backend == "npu"
+_IS_950 = _TARGET is not None and str(_TARGET.arch).startswith(SOCS_950)
 
 # triton-ascend 3.2.0 keeps its extensions in `tl`, and can't address the second vector core.
 _HAS_EXTENSION = ASCEND and find_spec("triton.language.extra.cann") is not None
@@ -53,6 +56,8 @@ if ASCEND:
         "disable_auto_inject_block_sync": True,
         "enable_auto_bind_sub_block": not _HAS_EXTENSION,
     }
+    if _IS_950:  # Its compiler would cut the kernels into stages of its own, with flags of its own.
+        ROW_OPTIONS["enable_dynamic_cv_pipeline"] = TILE_OPTIONS["enable_dynamic_cv_pipeline"] = False
 
     @triton.jit
     def sort(x: tl.tensor) -> tl.tensor:
@@ -68,13 +73,25 @@ if ASCEND:
         # follow the vector core's branches, on values that it reads unsynchronised.
         pass
 
-    @triton.jit
-    def rendezvous() -> None:
-        # The cube answers only once it has heard from both vector cores, which orders those two as well.
-        ascend.sync_block_set("vector", "cube", 0)
-        ascend.sync_block_wait("vector", "cube", 0)
-        ascend.sync_block_set("cube", "vector", 1)
-        ascend.sync_block_wait("cube", "vector", 1)
+    # The cube answers only once it has heard from both vector cores, which orders those two as well.
+    if _IS_950:
+
+        @triton.jit
+        def rendezvous() -> None:
+            # There a wait holds one pipe and not the core, so it must be the pipe that issues to all the others.
+            ascend.sync_block_set("vector", "cube", 0, ascend.PIPE.PIPE_MTE3, ascend.PIPE.PIPE_S)
+            ascend.sync_block_wait("vector", "cube", 0, ascend.PIPE.PIPE_MTE3, ascend.PIPE.PIPE_S)
+            ascend.sync_block_set("cube", "vector", 1, ascend.PIPE.PIPE_FIX, ascend.PIPE.PIPE_S)
+            ascend.sync_block_wait("cube", "vector", 1, ascend.PIPE.PIPE_FIX, ascend.PIPE.PIPE_S)
+
+    else:
+
+        @triton.jit
+        def rendezvous() -> None:
+            ascend.sync_block_set("vector", "cube", 0)
+            ascend.sync_block_wait("vector", "cube", 0)
+            ascend.sync_block_set("cube", "vector", 1)
+            ascend.sync_block_wait("cube", "vector", 1)
 
 else:
     VECTOR_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = (1, 1) if interpreting() else (4, 8)
@@ -97,7 +114,7 @@ else:
     fence = rendezvous
 
 
-if ASCEND and not _HAS_EXTENSION:
+if ASCEND and triton.__version__.startswith("3.2."):  # 3.2.1 has the extension, and the same kind of compiler.
 
     @triton.jit
     def prefix_sums(x: tl.tensor) -> tl.tensor:

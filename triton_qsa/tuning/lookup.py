@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from platformdirs import user_cache_path
 
 from triton_qsa.files import lock
-from triton_qsa.kernels.config import Config, default_config, default_for
+from triton_qsa.kernels.config import SOCS_950, Config, default_config, default_for
 from triton_qsa.key import Key, Shape
 from triton_qsa.log import logger
 from triton_qsa.machine import Stack
@@ -66,7 +66,8 @@ def shipped_path(stack: Stack) -> Path:
     if stack.device_type != "npu":
         return SHIPPED / ("H100.json" if "H100" in stack.device else f"{slug(stack.device)}.json")
     line = ".".join(stack.triton.split(".")[:2])
-    return SHIPPED / f"{slug(SIBLINGS.get(stack.device, stack.device))}-triton{line}.json"
+    soc = "Ascend950" if stack.device.startswith(SOCS_950) else SIBLINGS.get(stack.device, stack.device)
+    return SHIPPED / f"{slug(soc)}-triton{line}.json"
 
 
 def read_user_table(stack: Stack, folder: Path) -> Table | None:

@@ -34,14 +34,16 @@ class Outcome(NamedTuple):
 
 
 def cores() -> int:
-    return int(import_module("triton_qsa.kernels.target").cores(machine.default_device()))
+    device = machine.default_device()  # It loads torch_npu, which Triton's driver links against.
+    return int(import_module("triton_qsa.kernels.target").cores(device))
 
 
 def build(shape: Shape, config: Config, top_k: int, int64: bool) -> None:
     """Fills Triton's cache on disk, and launches nothing."""
+    device = machine.default_device()
     with import_module("triton_qsa.kernels.target").compiling_only():
         for index_dtypes in [USUAL_INDEX_DTYPES] + [(torch.int64,) * 4] * int64:
-            triton.warmup(shape, machine.default_device(), config, index_dtypes, [top_k])
+            triton.warmup(shape, device, config, index_dtypes, [top_k])
 
 
 @lru_cache(maxsize=1)

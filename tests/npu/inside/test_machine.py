@@ -5,6 +5,8 @@ import sys
 
 import pytest
 import torch
+from torch_npu._C import CUBE_CORES
+from triton.backends import backends
 
 import triton_qsa
 from tests.npu.inside.calls import ATTENTION, FIRST, SECOND, batch, every_op, index_inputs
@@ -21,9 +23,24 @@ def decision(device=FIRST, **options):
     return triton_qsa.explain(*batch(device).as_slots(), **options)
 
 
-def test_the_npu_is_found_when_torch_has_not_loaded_torch_npu():
-    code = "import sys; from triton_qsa import machine; print('torch_npu' in sys.modules, machine.default_device())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False npu:0\n"
+def python(code):
+    return subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_a_worker_finds_the_npu_when_torch_has_not_loaded_torch_npu(runtime):
+    code = "import sys; from triton_qsa.tuning import tasks; print('torch_npu' in sys.modules, tasks.cores())"
+    assert python(code) == f"False {CUBE_CORES[runtime.soc]}\n"
+
+
+@pytest.mark.skipif("nvidia" not in backends, reason="the 3.2 line has one driver")
+def test_the_kernels_decline_when_transfer_to_npu_gives_triton_a_second_driver():
+    code = """
+import torch, torch_npu, triton_qsa
+torch.cuda.is_available = torch.npu.is_available
+q = torch.zeros(1, 1, 64, dtype=torch.bfloat16, device="npu")
+print(triton_qsa.explain(q, q, q, q[0].int()).reasons["triton"])
+"""
+    assert "2 active drivers" in python(code)
 
 
 def test_the_stack_is_the_current_devices(runtime):
@@ -45,7 +62,7 @@ def test_each_910b_and_910c_that_torch_npu_knows_has_the_kernels_and_a_table(run
     assert lookup.shipped_path(machine.stack(FIRST)).exists()
 
 
-@pytest.mark.parametrize("soc", ["Ascend910A", "Ascend910ProB", "Ascend310P3", "Ascend310B4"])
+@pytest.mark.parametrize("soc", ["Ascend910A", "Ascend910B", "Ascend910ProB", "Ascend310P3", "Ascend310B4"])
 def test_the_kernels_decline_older_chips(runtime, soc):
     runtime.soc = soc
     with pytest.raises(RuntimeError, match=f"this is an {soc}"):

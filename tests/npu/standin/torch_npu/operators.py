@@ -23,14 +23,16 @@ DTYPES = {
         ("amin logsumexp unique_consecutive", _ALL - {torch.bfloat16}),
         ("bitwise_and bitwise_not bitwise_or", _ALL - _FLOATS),
         ("clamp floor_divide neg remainder rsub sort sub topk", _FLOATS | _INTEGERS),
-        ("max", _ALL),
-        ("_softmax bmm linalg_vector_norm mean mm relu", _FLOATS),
+        ("max", _ALL - {torch.int32}),
+        ("_softmax bmm linalg_vector_norm mean mm normal relu", _FLOATS),
     )
     for name in names.split()
 }
 
 
-def require_support(op, dtypes):
+def require_support(op, args, dtypes):
+    if op == torch.ops.aten.topk.default and args[4:] == (False,):
+        raise NotImplementedError("torch-npu doesn't support topk with sorted=False")
     name = op.overloadpacket.__name__.removesuffix("_")
     if op.namespace == "aten" and not op.is_view and not (name in DTYPES and dtypes <= DTYPES[name]):
         raise NotImplementedError(f"{op} on {dtypes} isn't known to run on an NPU")

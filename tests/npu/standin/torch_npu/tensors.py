@@ -50,7 +50,7 @@ def _run(op, *args, **kwargs):
     operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     devices = [x.device for x in operands if x.is_npu]
     home = kwargs.get("device") or (args[0].device if op == aten.copy_.default else devices[0])
-    require_support(op, {x.dtype for x in operands if x.is_npu})
+    require_support(op, args, {x.dtype for x in operands if x.is_npu})
     if op in COPIES:
         crosses = any(x.device != home for x in operands)
     else:  # Only indices and scalars may be on the host.

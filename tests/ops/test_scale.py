@@ -1,0 +1,143 @@
+"""Ten times the rows and the pool, the limits, and calls that overlap. kernels/test_launch.py has Triton's scratch."""
+
+import gc
+import re
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.support import DEVICE, batch
+from triton_qsa import block_sparse_attention, dispatch, reference, select_blocks, sparse_attention
+from triton_qsa.backends.cann import CannConfig
+from triton_qsa.backends.torch import TorchConfig
+from triton_qsa.problem import Blocks, Problem
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if not (op.is_view or op._schema.is_mutable):
+            self.sizes += [x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        return result
+
+
+def copies(count):
+    return batch(*[(300, 24)] * count)
+
+
+@pytest.mark.parametrize(("backend", "config"), [("torch", TorchConfig(2**15)), ("cann", CannConfig(35 * 24))])
+def test_ten_times_the_requests_take_ten_times_the_work_in_the_same_scratch(cann_calls, backend, config):
+    sizes = []
+    for b in copies(2), copies(20):
+        with Allocations() as allocations:
+            dispatch.BACKENDS[backend].run(Problem(*b[:3], Blocks(*b[3:], 4), 0.1, True), config)
+        sizes.append(allocations.sizes[2:])  # After the output and the LSE.
+    assert max(sizes[1]) <= 1.25 * max(sizes[0])  # What CANN packs varies with the selection.
+    assert sum(sizes[1]) == pytest.approx(10 * sum(sizes[0]), rel=0.1)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("op", ["blocks", "slots", "select"])
+def test_ten_times_the_requests_take_the_kernels_at_most_ten_times_the_traffic(triton_run, memory, op):
+    traffic = []
+    for count in 1, 10:
+        b, memory.log = batch(*[(300, 42)] * count), []
+        if op == "select":
+            keys, starts = b.k_cache.flatten(0, 1), b.request_ids * 384
+            select_blocks(b.q[:, :4], keys, starts, starts + 300, 8, backend="triton")
+        else:
+            call, arguments = (block_sparse_attention, b) if op == "blocks" else (sparse_attention, b.as_slots())
+            call(*arguments, backend="triton")
+        traffic.append(sum(len(addresses) for _, addresses in memory.log))
+    assert 7 * traffic[0] < traffic[1] <= 10.5 * traffic[0]
+
+
+def vast(*shape, dtype=torch.bfloat16):
+    """It takes no memory, but whatever tried to compute with it would run out."""
+    return torch.zeros((), dtype=dtype, device=DEVICE).expand(shape)
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton", "cann", "torch"])
+@pytest.mark.parametrize(
+    ("rows", "pages", "width", "message"),
+    [
+        (2**28, 1, 8, "q's rows times its heads must be at most 1073741823, but is 1073741824"),
+        (9, 2**24, 8, "k_cache's number of slots must be at most 1073741823, but is 1073741824"),
+        (9, 1, 2**21 + 4, "must be at most 2097152, but is 2097156"),
+    ],
+)
+def test_a_size_past_a_limit_is_refused(backend, rows, pages, width, message):
+    tensors = vast(rows, 4, 64), *[vast(pages, 64, 1, 64)] * 2
+    with pytest.raises(ValueError, match=re.escape(message)):
+        sparse_attention(*tensors, vast(rows, width, dtype=torch.int32), backend=backend)
+    selection = (vast(*shape, dtype=torch.int32) for shape in ((rows, width // 4 - 1), (1, 1), (rows,), (rows,)))
+    with pytest.raises(ValueError, match=re.escape(message)):
+        block_sparse_attention(*tensors, *selection, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "top_k", "error", "message"),
+    [
+        (2**28, 9, 8, ValueError, "index_q's rows times its heads must be at most 1073741823"),
+        (9, 9, 2**21 + 1, ValueError, "top_k must be at most 2097152"),
+        (9, 2**30, 8, RuntimeError, "there is room for 1073741824 index keys"),
+    ],
+)
+def test_a_size_past_the_indexers_limits_is_refused(rows, keys, top_k, error, message):
+    with pytest.raises(error, match=message):
+        select_blocks(
+            vast(rows, 4, 64), vast(keys, 1, 64), *[vast(rows, dtype=torch.int32)] * 2, top_k, backend="triton"
+        )
+
+
+def test_the_last_slot_within_the_limit(run):
+    cache = torch.randn(1, 1, 64).to(DEVICE, torch.bfloat16).expand(2**30 - 1, -1, -1)
+    slots = torch.tensor([[2**30 - 2], [2**30 - 1]], device=DEVICE)
+    out = sparse_attention(vast(2, 1, 64), cache, cache, slots, backend=run.backend)
+    assert (torch.equal(out[0], cache[0]), bool(out[1].isnan().all())) == (True, True)
+
+
+@pytest.mark.no_kernel
+def test_threads_get_their_own_results(run):
+    batches, start = [batch((50 + 40 * thread, 5)) for thread in range(4)], threading.Barrier(4)
+
+    def call(b):
+        start.wait()
+        return block_sparse_attention(*b, backend=run.backend, return_lse=True)
+
+    with ThreadPoolExecutor(4) as pool:
+        for b, result in zip(batches, pool.map(call, batches), strict=True):
+            assert reference.mismatch(result, reference.attention(*b[:3], b.as_slots()[3].tolist())) is None
+
+
+def test_no_scratch_outlives_its_call(triton_run, monkeypatch):
+    """So no thread, stream or device can share it: torch's allocator keeps a stream's memory to that stream."""
+    scratch, new_empty = [], torch.Tensor.new_empty
+
+    def watched(*args, **options):
+        x = new_empty(*args, **options)
+        scratch[-1].append(weakref.ref(x))
+        return x
+
+    b = batch((3000, 2), top_k=200)
+    calls = [
+        lambda: block_sparse_attention(*b, backend="triton"),
+        lambda: select_blocks(b.q, b.k_cache.flatten(0, 1), b.request_ids, b.positions, 8, backend="triton"),
+    ]
+    monkeypatch.setattr(torch.Tensor, "new_empty", watched)
+    for call in calls * 2:
+        scratch.append([])
+        call()
+    gc.collect()
+    assert len(scratch[2]) == len(scratch[0]) > 10
+    assert len(scratch[3]) == len(scratch[1]) > 5
+    assert not any(alive() is not None for each in scratch for alive in each)
