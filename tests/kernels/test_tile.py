@@ -74,3 +74,12 @@ def test_a_row_that_no_split_served_is_not_done_at_any_scale(triton_run, configu
     configure(staged=staged, segment=512 if staged else 128)
     q, k, v = tensors(1, 1024)
     triton_run.slots(q * 1e-9, k, v, indices(torch.randperm(1024)[None]), 3e8, path="row")
+
+
+@pytest.mark.parametrize("staged", [True, pytest.param(False, marks=pytest.mark.not_ascend)])
+def test_splits_keep_the_count_of_equal_scores_however_large(triton_run, configure, cores, staged):
+    """Were a split's sum folded into an LSE, fp32 would lose it beside such a maximum."""
+    cores(20)
+    configure(staged=staged, segment=128)
+    q, k, v = tensors(1, 132)
+    triton_run.slots(q.sign() * 2.0**30, k[:1].sign().expand_as(k), v, indices(torch.arange(132)[None]), path="tile")

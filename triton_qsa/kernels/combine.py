@@ -9,13 +9,14 @@ from triton_qsa.kernels.tile_stages import split_union, trustworthy
 
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "splits"])
 def combine_kernel(
-    out: tl.tensor, lse: tl.tensor, done: tl.tensor, split_out: tl.tensor, split_lse: tl.tensor, lengths: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, done: tl.tensor,
+    accs: tl.tensor, peaks: tl.tensor, totals: tl.tensor, lengths: tl.tensor,
     scale: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor,
     HEADS: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
-    """A program loops over (row, KV head) pairs, and weighs each split's fp32 result by its LSE.
+    """A program loops over (row, KV head) pairs, and joins their splits' states of the online softmax.
 
-    A split in which a row selected nothing has an LSE of -inf, and so a weight of zero.
+    `accs` is [splits, rows, q_heads, DIM]. Maxima and sums come apart, as an LSE would lose a sum beside a large score.
     """
     head = tl.arange(0, HEADS)
     at = head[:, None] * DIM + tl.arange(0, DIM)[None, :]
@@ -29,13 +30,13 @@ def combine_kernel(
             total = tl.zeros([HEADS], tl.float32)
             for split in range(tl.cdiv(needed, each)):
                 source = (split * rows * kv_heads + pair) * group + start
-                own = tl.load(split_lse + source + head, head < heads, 0.0)
+                own = tl.load(peaks + source + head, head < heads, 0.0)
                 new_peak = tl.maximum(peak, own, propagate_nan=tl.PropagateNan.ALL)
-                decay, weight = tl.exp(peak - new_peak), tl.exp(own - new_peak)
-                result = tl.load(split_out + source * DIM + at, head[:, None] < heads, 0.0)
+                decay, weight = tl.exp((peak - new_peak) * scale), tl.exp((own - new_peak) * scale)
+                result = tl.load(accs + source * DIM + at, head[:, None] < heads, 0.0)
                 acc = acc * decay[:, None] + result * weight[:, None]
-                peak, total = new_peak, total * decay + weight
+                peak, total = new_peak, total * decay + tl.load(totals + source + head, head < heads, 1.0) * weight
             target = pair * group + start
-            store_result(out + target * DIM, lse + target, acc, peak, total, heads)
-            trusted = tl.where(trustworthy(acc, peak / scale, total), trusted, 0)
+            store_result(out + target * DIM, lse + target, acc, peak * scale, total, heads)
+            trusted = tl.where(trustworthy(acc, peak, total), trusted, 0)
         tl.store(done + pair + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))

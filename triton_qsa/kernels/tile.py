@@ -48,7 +48,8 @@ def _queries_of(
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "segments", "splits",
                                "page_size"])
 def tile_kernel(
-    out: tl.tensor, lse: tl.tensor, done: tl.tensor, q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, done: tl.tensor, totals: tl.tensor,
+    q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
     entries: tl.tensor, members: tl.tensor, lengths: tl.tensor, paged: tl.tensor,
     packed_q: tl.tensor, packed_k: tl.tensor, packed_v: tl.tensor, one_hot: tl.tensor, bias: tl.tensor,
     scores: tl.tensor, weights: tl.tensor, partial: tl.tensor, stats: tl.tensor, acc: tl.tensor,
@@ -73,7 +74,7 @@ def tile_kernel(
     pointer that they are written through, Ascend's compiler would stall every load behind the stores.
 
     A segment of whole pages isn't gathered, as the cube reads it in place. With `splits` > 1, a job is a share of
-    a union, and `out`, `lse` and `done` have a leading axis of splits.
+    a union, and its state goes to `out`, `lse` and `totals`, as `combine_kernel` reads it.
     """
     program = tl.program_id(0)
     programs = tl.num_programs(0)
@@ -157,8 +158,8 @@ def tile_kernel(
                     row, count = _queries_of(to_finish, rows, tile_rows, kv_heads, segments)
                     _all, share = split_union(tl.load(lengths + to_finish // segments // kv_heads), splits, SEGMENT)
                     split = to_finish % segments // share
-                    result = (split * rows + row) * kv_heads + to_finish // segments % kv_heads
-                    finish(out + result * group * DIM, lse + result * group, done + result, old_acc + old * ROWS * DIM,
+                    first_pair = (split * rows + row) * kv_heads + to_finish // segments % kv_heads
+                    finish(out, lse, done, totals, first_pair, old_acc + old * ROWS * DIM,
                            old_stats + (beat - 3) % 4 * 3 * ROWS, count, group, kv_heads, scale, ROWS, HEADS, DIM)
 
             rendezvous()

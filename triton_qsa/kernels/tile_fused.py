@@ -10,7 +10,8 @@ from triton_qsa.kernels.tile_stages import STEP, split_union, trustworthy
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "segments", "splits",
                                "page_size"])
 def fused_tile_kernel(
-    out: tl.tensor, lse: tl.tensor, done: tl.tensor, q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, done: tl.tensor, totals: tl.tensor,
+    q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
     entries: tl.tensor, members: tl.tensor, lengths: tl.tensor,
     scale: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, group: tl.tensor, kv_heads: tl.tensor,
     segments: tl.tensor, splits: tl.tensor, q_row_stride: tl.tensor, q_head_stride: tl.tensor, page_size: tl.tensor,
@@ -54,10 +55,14 @@ def fused_tile_kernel(
         acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
 
     result = (split * rows + first_row + query) * kv_heads * group + head
-    normalised = acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
-    tl.store(out + result[:, None] * DIM + d, normalised.to(out.dtype.element_ty), used[:, None])
-    tl.store(lse + result, peak * scale + tl.log(total), used)
-    lane = tl.arange(0, LANES)
-    doubted = (query[None, :] == lane[:, None]) & ~trustworthy(acc, peak, total)[None, :]
-    pair = (split * rows + first_row + lane) * kv_heads + kv_head
-    tl.store(done + pair, 1 - tl.max(doubted.to(tl.int32), 1), lane < live)
+    if totals is None:
+        normalised = acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
+        tl.store(out + result[:, None] * DIM + d, normalised.to(out.dtype.element_ty), used[:, None])
+        tl.store(lse + result, peak * scale + tl.log(total), used)
+        lane = tl.arange(0, LANES)
+        doubted = (query[None, :] == lane[:, None]) & ~trustworthy(acc, peak, total)[None, :]
+        tl.store(done + (first_row + lane) * kv_heads + kv_head, 1 - tl.max(doubted.to(tl.int32), 1), lane < live)
+    else:
+        tl.store(out + result[:, None] * DIM + d, acc, used[:, None])
+        tl.store(lse + result, peak, used)
+        tl.store(totals + result, total, used)

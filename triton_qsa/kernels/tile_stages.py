@@ -181,21 +181,26 @@ def trustworthy(acc: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def finish(
-    out: tl.tensor, lse: tl.tensor, done: tl.tensor, acc: tl.tensor, stats: tl.tensor,
-    queries: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, scale: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, done: tl.tensor, totals: tl.tensor, first_pair: tl.tensor,
+    acc: tl.tensor, stats: tl.tensor, queries: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, scale: tl.tensor,
     ROWS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
-    """Vector. Stores each query's result, and marks it done if it can be trusted."""
+    """Vector. Stores each query's result, and marks it done if it can be trusted. With `totals`, stores a split's."""
     head = tl.arange(0, HEADS)
     for query in range(vector_core(), queries, VECTOR_CORES):
+        pair = first_pair + query * kv_heads
         trusted = tl.full([HEADS], 1, tl.int32)
         for start in range(0, group, HEADS):
-            row = query * group + start
-            heads = group - start
+            row, target, heads = query * group + start, pair * group + start, group - start
             values = tl.load(acc + row * DIM + _grid(HEADS, DIM, DIM), head[:, None] < heads, 0.0)
             peak = tl.load(stats + row + head, head < heads, 0.0)
             total = tl.load(stats + ROWS + row + head, head < heads, 1.0)
-            target = query * kv_heads * group + start
-            store_result(out + target * DIM, lse + target, values, peak * scale, total, heads)
-            trusted = tl.where(trustworthy(values, peak, total), trusted, 0)
-        tl.store(done + query * kv_heads + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))
+            if totals is None:
+                store_result(out + target * DIM, lse + target, values, peak * scale, total, heads)
+                trusted = tl.where(trustworthy(values, peak, total), trusted, 0)
+            else:
+                tl.store(out + target * DIM + _grid(HEADS, DIM, DIM), values, head[:, None] < heads)
+                tl.store(lse + target + head, peak, head < heads)
+                tl.store(totals + target + head, total, head < heads)
+        if totals is None:
+            tl.store(done + pair + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))
