@@ -12,13 +12,28 @@ GPU := $(shell command -v nvidia-smi)
 # another Triton, they would make pip replace torch.
 extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
-.PHONY: check test test-sglang lint lower lower-3.2 lower-gpu tables
+# What runs again on the lowered kernels.
+LOWERED_TESTS := tests/lowered tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op)
+
+.PHONY: environments check test test-lowered test-lowered-3.6 test-lowered-3.2 test-lowered-950 test-sglang lint
+.PHONY: lower lower-3.2 lower-950 lower-gpu tables
 
 check: .venv/ready
 	.venv/bin/triton-qsa check
 
 test: .venv/ready
 	.venv/bin/pytest -n 2 --dist loadgroup
+
+test-lowered: test-lowered-3.2 test-lowered-3.6 test-lowered-950
+
+test-lowered-3.6: .venv/ready
+	.venv/bin/pytest -q --soc Ascend910_9362 $(LOWERED_TESTS)
+
+test-lowered-3.2: .venv-3.2/ready
+	.venv-3.2/bin/pytest -q --soc Ascend910_9362 $(LOWERED_TESTS)
+
+test-lowered-950: .venv/ready
+	.venv/bin/pytest -q --soc Ascend950PR_9579 $(LOWERED_TESTS)
 
 test-sglang: .venv/ready .venv-sglang/ready
 	.venv/bin/python -m tests.integrations.tiny_models build/tiny-qwen4
@@ -35,12 +50,17 @@ lower: .venv/ready
 lower-3.2: .venv-3.2/ready
 	.venv-3.2/bin/python -m tune.lower
 
+lower-950: .venv/ready
+	.venv/bin/python -m tune.lower --soc Ascend950PR_9579 --scope shipped
+
 lower-gpu: .venv-gpu/ready
-	.venv-gpu/bin/python -m tune.lower --soc sm_90
+	.venv-gpu/bin/python -m tune.lower --soc sm_90 --scope shipped
 
 tables: .venv/ready .venv-3.2/ready
 	.venv/bin/python -m tune.tables
 	.venv-3.2/bin/python -m tune.tables
+
+environments: .venv-sglang/ready .venv/ready .venv-3.2/ready .venv-gpu/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(if $(NPU),--system-site-packages) $(@D)

@@ -1,4 +1,7 @@
-"""Small inputs, and a runner that holds a backend to the oracle."""
+"""Small inputs, the docs' examples, and a runner that holds a backend to the oracle."""
+
+import re
+from pathlib import Path
 
 import torch
 
@@ -9,6 +12,7 @@ from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.workloads import make_batch
 from triton_qsa.tuning import lookup, tasks
 
+ROOT = Path(__file__).parent.parent
 DEVICE = machine.default_device()
 ON_CPU = DEVICE.type == "cpu"
 
@@ -23,6 +27,17 @@ def restart():
     """Forgets what a process reads once."""
     for cached in CACHES:
         cached.cache_clear()
+
+
+def doc_examples(language):
+    pages = ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))
+    return [text for page in pages for text in re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+def doc_commands(start):
+    lines = re.split(r"\n|&&", re.sub(r"#.*|\\\n", "", "".join(doc_examples("sh"))))
+    commands = dict.fromkeys(" ".join(line.split()) for line in lines)
+    return [command for command in commands if command and command.startswith(start)]
 
 
 def batch(*requests, heads=(6, 1), dim=64, top_k=8, **options):

@@ -40,7 +40,7 @@ GPU_SHARED_BYTES = 227 * 1024
 INDEX_TYPES = (torch.int32, torch.int64)
 
 
-def calls(soc: str, quick: bool) -> Iterator[tuple[Problem, TileConfig]]:
+def calls(soc: str, scope: str) -> Iterator[tuple[Problem, TileConfig]]:
     """Calls that between them reach every specialisation of the defaults and of the shipped tables."""
     device_type = "cuda" if soc == GPU else "npu"
 
@@ -55,11 +55,11 @@ def calls(soc: str, quick: bool) -> Iterator[tuple[Problem, TileConfig]]:
 
     # Ascend's pipeline must compile for a GPU too, where it can be run.
     yield from warm(Shape(12, 1), [default_config(12, kind) for kind in (device_type, "npu")])
-    if quick:
+    if scope == "quick":
         return
     for shape, configs in shipped_configs(soc).items():
         yield from warm(shape, configs)
-    if soc == GPU:
+    if scope == "shipped":
         return
     default = default_config(12, device_type)
     yield from warm(Shape(12, 1), [replace(default, **{name: value}) for name, value in tuned_options()])
@@ -73,7 +73,7 @@ def calls(soc: str, quick: bool) -> Iterator[tuple[Problem, TileConfig]]:
         yield from warm(Shape(group, 1), index_types=index_types, top_ks=SORT_SIZES)
 
 
-def scorings(soc: str, quick: bool) -> Iterator[tuple[Scoring, Config]]:
+def scorings(soc: str, scope: str) -> Iterator[tuple[Scoring, Config]]:
     """A sample of the indexer's specialisations."""
     device_type = "cuda" if soc == GPU else "npu"
     usual = Shape(4, 1, 128, indexer=True)
@@ -85,10 +85,10 @@ def scorings(soc: str, quick: bool) -> Iterator[tuple[Scoring, Config]]:
         return product(warmup_scorings(shape, index_type, torch.device("meta"), [top_k]), [config])
 
     yield from warm()
-    if quick:
+    if scope == "quick":
         return
     yield from warm(usual._replace(dim=256), top_k=2048)
-    if soc != GPU:
+    if scope == "all":
         yield from islice(warm(usual._replace(dim=64, dtype="float16"), index_type=torch.int64, top_k=1024), 1, 2)
         for name, value in tuned_options():
             yield from islice(warm(config=replace(default, **{name: value})), value is not None)
@@ -141,7 +141,7 @@ def _judge(soc: str, launch: Launch) -> tuple[dict[str, int], list[str]]:
     return {"shared": shared}, ["shared memory overflow"] * (shared > GPU_SHARED_BYTES)
 
 
-def lower(soc: str, quick: bool) -> tuple[int, int]:
+def lower(soc: str, scope: str) -> tuple[int, int]:
     """Prints a line for each specialisation. Returns how many passed and failed."""
     verdicts: dict[int | str, bool] = {}
     with standin_device(soc) as launches:
@@ -149,7 +149,7 @@ def lower(soc: str, quick: bool) -> tuple[int, int]:
         from triton_qsa.kernels.launch_select import select
 
         launchers: dict[type, Any] = {Problem: attend, Scoring: select}
-        for inputs, config in chain(scorings(soc, quick), calls(soc, quick)):
+        for inputs, config in chain(scorings(soc, scope), calls(soc, scope)):
             launchers[type(inputs)](inputs, config)
             for launch in launches:
                 name = f"{launch.kernel.__name__:17} {_describe(launch):60}"
@@ -167,11 +167,14 @@ def lower(soc: str, quick: bool) -> tuple[int, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tune.lower", description=__doc__)
     parser.add_argument("--soc", nargs="+", choices=CORES, default=["Ascend910_9362", "Ascend910B4"])
-    parser.add_argument("--quick", action="store_true", help="only a group of 12 in BF16, at dimension 256")
+    scopes = "every group, dimension, dtype and Ascend option; the tables' configurations; or only a group of 12"
+    parser.add_argument("--scope", choices=["all", "shipped", "quick"], default="all", help=scopes)
     args = parser.parse_args()
+    if GPU in args.soc and args.scope == "all":
+        parser.error(f"{GPU} takes --scope shipped or quick")
     print("Compiling with", versions(torch.device("cpu")), flush=True)
     with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
-        counts = list(pool.map(lower, args.soc, [args.quick] * len(args.soc)))
+        counts = list(pool.map(lower, args.soc, [args.scope] * len(args.soc)))
     for soc, (passed, failed) in zip(args.soc, counts, strict=True):
         print(f"{soc}: {passed} specialisations lower, {failed} don't")
     return int(any(failed for _, failed in counts))

@@ -1,5 +1,6 @@
 """Random calls of the attention ops, on every backend, against the oracle. Scratch starts as NaN, as in every test."""
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -67,6 +68,7 @@ def test_the_token_op(run, cores, seed, data):
     assert reference.mismatch(result, reference.attention(q, k, v, slots.tolist(), scale)) is None
 
 
+@pytest.mark.no_kernel
 @given(seeds, st.integers(1, 4), st.data())
 def test_merged_parts_give_the_whole(seed, count, data):
     torch.manual_seed(seed)

@@ -80,7 +80,7 @@ def _print(titles: list[str], rows: list[Row]) -> None:
 def run(options: Namespace) -> int:
     shapes, _ = chosen_shapes(options)
     device = device_or_interpreter()
-    if options.full and machine.interpreting():
+    if options.full and machine.stack(device).device == machine.INTERPRETER:
         raise SystemExit("triton-qsa: --full needs an NPU or a GPU; Triton's interpreter would take hours over it")
     print_stack(device)
     if machine.interpreting():
