@@ -60,6 +60,11 @@ def test_unions_split_over_cores(triton_run, cores, count, heads):
     triton_run.both(b, path="ttttr")
 
 
+def test_a_last_split_that_is_shorter_than_the_others(triton_run, configure):
+    configure(segment=128)
+    triton_run.both(batch((3000, 1), top_k=150), path="tile")
+
+
 @pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
 def test_garbage_in_one_split_sends_the_rows_back(triton_run, cores, cache):
     cores(20)

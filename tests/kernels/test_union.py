@@ -3,7 +3,7 @@
 import pytest
 from triton.runtime.jit import KernelInterface
 
-from tests.support import batch
+from tests.support import batch, indices
 from triton_qsa import block_sparse_attention, sparse_attention
 
 
@@ -99,3 +99,14 @@ def test_abandons_a_union_past_its_capacity(plan, cores):
     cores(1)
     block_sparse_attention(*batch((400_000, 10), heads=(12, 1), top_k=2048, shared=False), backend="triton")
     assert plan["lengths"].tolist() == [0]
+
+
+@pytest.mark.parametrize(("spare", "length"), [(10, 12_800), (9, 0)])
+def test_a_union_leaves_room_for_its_tails(plan, cores, spare, length):
+    cores(1)
+    b = batch((60_000, 10), heads=(12, 1), top_k=2048)
+    b.positions[:] = 60_000
+    b.block_indices[:] = -1
+    b.block_indices[:, :1280] = indices(range(-spare, 12_800 - spare)).view(10, 1280)
+    block_sparse_attention(*b, backend="triton")
+    assert (plan["capacity"], plan["lengths"].tolist()) == (12_800, [length])

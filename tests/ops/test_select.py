@@ -76,6 +76,11 @@ def test_awkward_scores(selector, scores):
     check(selector, *with_scores(scores), [0], [len(scores)], 512)
 
 
+def test_rising_scores_never_overfill_a_rows_list(selector, cores):
+    cores(1)
+    check(selector, *with_scores(torch.arange(12_500)), [0], [12_500], 500)
+
+
 @pytest.mark.parametrize("share", [0.01, 0.9, 0.999, 1])
 def test_a_nan_score_is_never_selected(selector, share):
     q, k = integers(4, 4, 64), integers(4500, 1, 64)

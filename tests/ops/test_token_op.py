@@ -60,9 +60,14 @@ def test_repeats_over_a_short_cache(run):
     run.slots(*tensors(1, 2), indices([[0] * 99 + [1] * 30]), path="row")
 
 
-def test_a_pool_that_ends_inside_a_block(run):
+@pytest.mark.parametrize("padding", [0, 2], ids=["as the tail", "among the blocks"])
+def test_a_pool_that_ends_inside_a_block(run, padding):
     slots = [[0, 1, 2, 3, -1, -1]] * 2 + [[0, 1, 2, 3, 4, 5]]
-    run.slots(*tensors(3, 6), indices(slots), path="ttr")
+    run.slots(*tensors(3, 6), indices([row + [-1] * padding for row in slots]), path="ttr")
+
+
+def test_a_tail_that_jumps_to_another_block(run):
+    run.slots(*tensors(2, 16), indices([[0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 9]]), path="tr")
 
 
 @pytest.mark.parametrize(("rows", "slots", "width"), [(0, 8, 4), (3, 8, 0), (0, 0, 0), (3, 0, 4)])

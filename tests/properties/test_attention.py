@@ -1,30 +1,35 @@
 """Random calls of the attention ops, on every backend, against the oracle. Scratch starts as NaN, as in every test."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import event, given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.properties.strategies import draw_edits, draw_indices, draw_selection, draw_tensors, outliers, seeds, shares
 from triton_qsa import block_sparse_attention, merge_attention, reference, sparse_attention
-from triton_qsa.backends.triton import forcing
+from triton_qsa.backends.triton import forcing, record_paths
 from triton_qsa.kernels.config import default_config
 
 
+@contextmanager
 def draw_launch(draw, run, cores, q, k):
-    """The cores, and a configuration that a table may hold."""
+    """The cores, and a configuration that a table may hold. Hypothesis' statistics show the paths taken."""
     cores(draw(st.sampled_from([1, 2, 3, 20])))
     config = default_config(q.shape[1] // k.shape[-2], "cuda" if run.fused else "npu")
-    return forcing(
-        replace(
-            config,
-            queries=0 if run.only_rows else draw(st.just(config.queries) | st.integers(1, config.queries)),
-            segment=draw(st.sampled_from([128, config.segment])),
-            max_share=draw(st.sampled_from([1.0, 1.0, 0.5])),
-            max_context=draw(st.sampled_from([2.0, 8.0, 0.0])),
-        )
+    config = replace(
+        config,
+        queries=0 if run.only_rows else draw(st.just(config.queries) | st.integers(1, config.queries)),
+        segment=draw(st.sampled_from([128, config.segment])),
+        max_share=draw(st.sampled_from([1.0, 1.0, 0.5])),
+        max_context=draw(st.sampled_from([2.0, 8.0, 0.0])),
     )
+    with forcing(config), record_paths() as paths:
+        yield
+    for tiled in paths:
+        event("tile path" if tiled.all() else "both paths" if tiled.any() else "row path")
 
 
 def draw_slots(draw):

@@ -176,7 +176,7 @@ def accumulate(
 @triton.jit
 def trustworthy(acc: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tensor:
     """False for a row that the plan left out, or that a neighbour's NaN or Inf reached through a weight of zero."""
-    return (tl.abs(peak) + tl.abs(tl.sum(acc, 1)) + total < TRUSTED) & (total > 0)
+    return tl.abs(peak) + tl.abs(tl.sum(acc, 1)) + total < TRUSTED
 
 
 @triton.jit
