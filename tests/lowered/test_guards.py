@@ -18,10 +18,8 @@ def gather_rows(out, pool, slots, count, CLAMP: tl.constexpr):
 
 
 @pytest.mark.parametrize("padding", [-1, 3], ids=["before the pool", "past it"])
-def test_a_masked_lane_with_an_unclamped_address_faults(lowered, padding):
+def test_a_masked_lane_with_an_unclamped_address_faults(padding):
     """Triton's semantics allow it, and the interpreter gives the right result."""
-    if lowered.soc.startswith("Ascend950"):
-        pytest.skip("the 950 gathers with a mask")
     pool, out = torch.randn(3, 64), torch.empty(16, 64)
     slots = torch.tensor([2, padding] * 8, dtype=torch.int32)
     gather_rows[(1,)](out, pool, slots, 3, CLAMP=True)

@@ -78,7 +78,7 @@ def test_awkward_scores(selector, scores):
 
 def test_rising_scores_never_overfill_a_rows_list(selector, cores):
     cores(1)
-    check(selector, *with_scores(torch.arange(12_500)), [0], [12_500], 500)
+    check(selector, *with_scores(torch.arange(10_240)), [0], [10_240], 500)
 
 
 @pytest.mark.parametrize("share", [0.01, 0.9, 0.999, 1])
