@@ -13,7 +13,7 @@ GPU := $(shell command -v nvidia-smi)
 extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
 # What runs again on the lowered kernels.
-LOWERED_TESTS := tests/lowered tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op)
+LOWERED_TESTS := tests/lowered tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
 
 .PHONY: environments check test test-lowered test-lowered-3.6 test-lowered-3.2 test-lowered-950 test-sglang lint
 .PHONY: lower lower-3.2 lower-950 lower-gpu tables

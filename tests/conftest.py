@@ -23,8 +23,8 @@ from triton_qsa.key import Shape
 from triton_qsa.tuning import lookup
 
 _SLOW_CASES = {"deadline": None, "suppress_health_check": list(HealthCheck), "phases": [Phase.generate, Phase.shrink]}
-settings.register_profile("quick", max_examples=12, derandomize=True, **_SLOW_CASES)
-settings.register_profile("campaign", max_examples=500, print_blob=True, **_SLOW_CASES)
+settings.register_profile("quick", max_examples=10, derandomize=True, **_SLOW_CASES)
+settings.register_profile("campaign", max_examples=600, print_blob=True, **_SLOW_CASES)
 settings.load_profile("quick")
 
 

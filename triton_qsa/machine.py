@@ -38,7 +38,7 @@ def import_problem(module: str) -> str | None:
     """Why a module can't be imported, or None if it can."""
     try:
         import_module(module)
-    except (ImportError, OSError, RuntimeError) as error:  # torch_npu without CANN fails to load its libraries.
+    except Exception as error:  # torch_npu loads CANN's libraries, and triton-ascend's driver runs a C++ compiler.
         return f"{module} can't be imported: {error}"
     return None
 

@@ -67,6 +67,11 @@ def test_a_file_that_exists_is_left_alone(standin):
     assert standin.read_text() == "earlier"
 
 
+def test_a_name_that_is_a_word_of_the_report_stays(monkeypatch):
+    monkeypatch.setenv("USER", "npu")
+    assert report.anonymous("torch-npu on npu:0") == "torch-npu on npu:0"
+
+
 def test_names_are_masked_as_whole_words(standin, monkeypatch):
     monkeypatch.setenv("HOME", "/data/team-x/li/")
     monkeypatch.setenv("USER", "li")

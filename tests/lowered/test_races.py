@@ -64,6 +64,21 @@ def test_a_core_races_with_itself_through_a_second_pointer():
 
 
 @triton.jit
+def store_twice(out, alias):
+    lane = tl.arange(0, 64)
+    first, second = lane * 3, lane * 5
+    tl.store(out + lane, first)
+    tl.store(alias + lane, second)
+
+
+def test_two_stores_of_one_pipe_race_with_no_barrier():
+    out, other = torch.zeros(2, 64, dtype=torch.int32)
+    store_twice[(1,)](out, other)
+    with pytest.raises(RaceError, match="vector0 MTE3 writes alias at 0, with no flag after a write by vector0 MTE3"):
+        store_twice[(1,)](out, out)
+
+
+@triton.jit
 def unpaired(out, x, sets, waits):
     at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     tl.store(out + at, tl.dot(tl.load(x + at), tl.load(x + at)))

@@ -30,6 +30,22 @@ def test_attention(triton_run, configure, cores, requests, core_count, changes):
     triton_run.both(batch(*requests, heads=(12, 1), dim=256, top_k=200), path="row" if changes else "tile")
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"segment": 128},
+        {"segment": 256, "queries": 5},
+        {"segment": 1024},
+        {"sync_solver": False},
+        {"multibuffer": False},
+    ],
+    ids=str,
+)
+def test_other_configurations_of_the_tables_and_the_tuner(triton_run, configure, changes):
+    configure(**changes)
+    triton_run.blocks(batch((3000, 14), (70, 6), heads=(24, 2), dim=256, top_k=300), path="tile")
+
+
 @pytest.fixture
 def spare_core(monkeypatch):
     """triton-ascend 3.2.0 has the second vector core repeat the first's code, with its stores switched off.

@@ -56,6 +56,13 @@ def test_padding_is_not_slot_zero(run):
     assert torch.equal(run.slots(q, k, v, indices([[1, -1, -1]]), path="row")[0, 0], v[1, 0])
 
 
+def test_padding_does_not_turn_a_selected_inf_into_nan(run):
+    q, k, v = tensors(1, 16)
+    v[9] = torch.inf
+    out = sparse_attention(q, k, v, indices([[3, 9, -1]]), backend=run.backend)
+    assert (out.isnan() if run.backend == "cann" else out.isposinf()).all()  # CANN's scores multiply V by zero.
+
+
 def test_masked_lanes_stay_inside_the_pool(run):
     run.slots(*tensors(1, 1), indices([[0, -1, -1]]), path="row")  # The `memory` fixture checks each address.
 

@@ -79,3 +79,16 @@ from triton_qsa import *
 print(sorted({"triton", "torch_npu", "sglang", "transformers"} & set(sys.modules) - before))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_traces_with_sizes_that_have_no_bound():
+    class Layer(torch.nn.Module):
+        def forward(self, q, cache, slots, live):
+            rows = live.nonzero()[:, 0]
+            return triton_qsa.sparse_attention(q[rows], cache, cache, slots[rows])
+
+    q, cache, _, slots = batch((100, 5)).as_slots()
+    arguments = q, cache, slots, torch.tensor([True, False, True, True, False], device=q.device)
+    rows, pages = ({0: torch.export.Dim(name)} for name in ("rows", "pages"))
+    exported = torch.export.export(Layer(), arguments, dynamic_shapes=(rows, pages, rows, rows))
+    assert torch.equal(exported.module()(*arguments), Layer()(*arguments))

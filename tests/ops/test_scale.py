@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support import DEVICE, batch
-from triton_qsa import block_sparse_attention, dispatch, reference, select_blocks, sparse_attention
+from triton_qsa import block_sparse_attention, dispatch, reference, select_blocks, select_paged_blocks, sparse_attention
 from triton_qsa.backends.cann import CannConfig
 from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.problem import Blocks, Problem
@@ -70,9 +70,9 @@ def vast(*shape, dtype=torch.bfloat16):
 @pytest.mark.parametrize(
     ("rows", "pages", "width", "message"),
     [
-        (2**28, 1, 8, "q's rows times its heads must be at most 1073741823, but is 1073741824"),
-        (9, 2**24, 8, "k_cache's number of slots must be at most 1073741823, but is 1073741824"),
-        (9, 1, 2**21 + 4, "must be at most 2097152, but is 2097156"),
+        (2**28, 1, 8, "the rows times the heads may come to 1073741823, but come to 1073741824"),
+        (9, 2**24, 8, "the cache's slots or keys may come to 1073741823, but come to 1073741824"),
+        (9, 1, 2**21 + 4, "a row's slots or selected keys may come to 2097152, but come to 209715"),
     ],
 )
 def test_a_size_past_a_limit_is_refused(backend, rows, pages, width, message):
@@ -84,19 +84,18 @@ def test_a_size_past_a_limit_is_refused(backend, rows, pages, width, message):
         block_sparse_attention(*tensors, *selection, backend=backend)
 
 
-@pytest.mark.parametrize(
-    ("rows", "keys", "top_k", "error", "message"),
-    [
-        (2**28, 9, 8, ValueError, "index_q's rows times its heads must be at most 1073741823"),
-        (9, 9, 2**21 + 1, ValueError, "top_k must be at most 2097152"),
-        (9, 2**30, 8, RuntimeError, "there is room for 1073741824 index keys"),
-    ],
-)
-def test_a_size_past_the_indexers_limits_is_refused(rows, keys, top_k, error, message):
-    with pytest.raises(error, match=message):
-        select_blocks(
-            vast(rows, 4, 64), vast(keys, 1, 64), *[vast(rows, dtype=torch.int32)] * 2, top_k, backend="triton"
-        )
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("rows", "keys", "top_k"), [(2**28, 9, 8), (9, 2**30, 8), (9, 9, 2**21 + 1)])
+def test_a_size_past_the_indexers_limits_is_refused(backend, rows, keys, top_k):
+    ranges = [vast(rows, dtype=torch.int32)] * 2
+    with pytest.raises(ValueError, match="may come to"):
+        select_blocks(vast(rows, 4, 64), vast(keys, 1, 64), *ranges, top_k, backend=backend)
+
+
+def test_triton_declines_a_page_table_with_room_for_too_many_keys():
+    selection = (vast(*shape, dtype=torch.int32) for shape in ((4096, 16_384), (1,), (1,)))
+    with pytest.raises(RuntimeError, match="there is room for 1073741824 index keys"):
+        select_paged_blocks(vast(1, 4, 64), vast(9, 16, 1, 64), *selection, backend="triton")
 
 
 def test_the_last_slot_within_the_limit(run):

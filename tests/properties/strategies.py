@@ -68,6 +68,8 @@ def draw_tensors(draw, rows, pages, page_size, slots):
         spoilt = torch.rand(len(k)) < draw(st.sampled_from([1, 0.01]))
         spoilt[[slot for row in slots[:spared] for slot in row if 0 <= slot < len(k)]] = False
         k[spoilt] = v[spoilt] = torch.nan
+        if spared == rows:
+            v[spoilt] = draw(st.sampled_from([torch.nan, torch.inf]))
     k, v = (x.unflatten(0, (pages, page_size)) for x in (k, v))
     return *(LAYOUTS[draw(layouts)](x.to(DEVICE, dtype)) for x in (q, k, v)), scale
 
@@ -76,6 +78,8 @@ def draw_selection(draw, page_size, block_size):
     """The block op's four index tensors, and the pages in the pool."""
     requests = draw(st.lists(st.tuples(sizes(1300), st.sampled_from([1, 1, 2, 4, 9, 33])), min_size=1, max_size=3))
     top_k, overlap = draw(sizes(24) | sizes(170)), draw(st.sampled_from([1, 0.9, 0.5, 0]))
+    if sum(rows for _, rows in requests) < 10 and draw(st.integers(0, 5)) == 5:  # The wider sorts.
+        requests, top_k = [(prefix * 4, rows) for prefix, rows in requests], draw(st.sampled_from([513, 1025]))
     width = -(-max(map(sum, requests)) // page_size)
     pages = len(requests) * width
     table = torch.randperm(pages).view(len(requests), width)

@@ -17,7 +17,7 @@ from tests.standin_linalg.build import build
 from tune.standin_device import span_bytes
 
 GUARD = 2**28  # Bytes on each side.
-TOO_LARGE_TO_COPY = 2**30
+TOO_LARGE_TO_COPY = 2**30  # Only a pool is. It is read in place, with no guards.
 HUNG_SECONDS = 300
 CAUSES = {
     signal.SIGSEGV: "an access outside a tensor",
@@ -82,6 +82,7 @@ def _in_a_child(function, *arguments):
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     try:
         faulthandler.disable()
+        threading.excepthook = lambda error: (traceback.print_exception(error.exc_value), os._exit(1))
         signal.alarm(HUNG_SECONDS)
         function(*arguments)
         os._exit(0)

@@ -1,7 +1,6 @@
 """Attention and the indexer in plain torch and fp32, on any device, with no sync."""
 
 from dataclasses import dataclass
-from itertools import groupby
 from math import ceil
 
 import torch
@@ -28,9 +27,8 @@ def run(problem: Problem, config: TorchConfig) -> tuple[Tensor, Tensor]:
     for rows in problem.row_chunks(elements, per_slot=kv_heads * dim):
         slots = problem.slots(rows)
         padding = slots < 0
-        # Padding reads one of the row's own slots, as a weight of zero would not silence a NaN from another.
-        read = torch.where(padding, slots.amax(1, keepdim=True), slots).clamp_(0, problem.pool_slots - 1)
-        k, v = (x.transpose(1, 2) for x in problem.gather(read))
+        k, v = (x.transpose(1, 2) for x in problem.gather(slots.clamp(0, problem.pool_slots - 1)))
+        v.masked_fill_(padding[:, None, :, None], 0)  # A weight of zero would not silence a NaN.
         q = problem.q[rows].unflatten(1, (kv_heads, -1))
         with torch.autocast(q.device.type, enabled=False):
             scores = (q.float() @ _dense_float(k).mT * problem.scale).masked_fill_(padding[:, None, None], -torch.inf)
@@ -47,30 +45,42 @@ def select(scoring: Scoring, config: TorchConfig) -> Tensor:
     starts = firsts.clamp(0, longest) if table is None else torch.zeros_like(firsts)
     known = (firsts >= 0) & (firsts < (longest if table is None else len(table)))
     starts, lengths = starts.int(), torch.where(known, lasts - starts, 0).int()
+    if not _on_host(q):
+        return _select_in(range(longest), scoring, starts, lengths, config)
+
     ranks = torch.arange(top_k, dtype=torch.int32, device=q.device)
     out = torch.where(ranks < lengths, ranks, -1)  # Right for a range that fits.
-    if not _on_host(q):
-        _select_in(range(longest), scoring, starts, lengths, config, out)
-        return out
-
-    rows, sizes = slice(0), lengths.flatten().tolist()
-    for first, same in groupby(scoring.firsts.tolist()):
-        rows = slice(rows.stop, rows.stop + len(list(same)))
-        if (length := max(sizes[rows])) > top_k:
-            span, pages = (range(first, first + length), None) if table is None else (range(length), table[first, None])
-            request = Scoring(q[rows], scoring.keys, pages, scoring.firsts[rows], scoring.lasts[rows], top_k)
-            _select_in(span, request, starts[rows], lengths[rows], config, out[rows])
+    firsts_listed, sizes = firsts.flatten().tolist(), lengths.flatten().tolist()
+    for rows in _groups(firsts_listed, sizes, top_k, paged=table is not None):
+        first = firsts_listed[rows[0]]
+        if table is None:
+            span, pages = range(first, max(firsts_listed[row] + sizes[row] for row in rows)), None
+        else:
+            span, pages = range(max(sizes[row] for row in rows)), table[first, None]
+        group = Scoring(q[rows], scoring.keys, pages, scoring.firsts[rows], scoring.lasts[rows], top_k)
+        out[rows] = _select_in(span, group, starts[rows], lengths[rows], config)
     return out
+
+
+def _groups(firsts: list[int], sizes: list[int], top_k: int, paged: bool) -> list[list[int]]:
+    """The rows that must be scored. A group's are of one request, or start in the first half of one's range."""
+    groups: list[list[int]] = []
+    reach = 0
+    for row in sorted((row for row, size in enumerate(sizes) if size > top_k), key=firsts.__getitem__):
+        if firsts[row] >= reach:
+            groups.append([])
+            reach = firsts[row] + (1 if paged else ceil(sizes[row] / 2))
+        groups[-1].append(row)
+    return groups
 
 
 def _on_host(x: Tensor) -> bool:
     return x.is_cpu
 
 
-def _select_in(
-    span: range, scoring: Scoring, starts: Tensor, lengths: Tensor, config: TorchConfig, out: Tensor
-) -> None:
+def _select_in(span: range, scoring: Scoring, starts: Tensor, lengths: Tensor, config: TorchConfig) -> Tensor:
     q, table, top_k = scoring.q, scoring.page_table, scoring.top_k
+    out = q.new_empty((len(q), top_k), dtype=torch.int32)
     page_size = 1 if table is None else scoring.keys.shape[1]
     chunk_keys = ceil(min(config.chunk_keys, len(span)) / page_size) * page_size
     per_row = (chunk_keys + top_k) * max(q.shape[1], 4 if table is None or len(table) == 1 else q.shape[2])
@@ -86,6 +96,7 @@ def _select_in(
             scores = torch.where((own >= 0) & (own < lengths[rows]) & (scores >= 0), scores, -1)
             best, indices = _keep_best(torch.cat([best, scores], 1), torch.cat([indices, own], 1), top_k)
         out[rows] = indices
+    return out
 
 
 def _keys(scoring: Scoring, rows: slice, first: int, end: int) -> Tensor:

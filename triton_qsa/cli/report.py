@@ -19,6 +19,7 @@ PROGRAM = sys.executable, "-m", "triton_qsa"
 SHAPES = "--heads", "24,2", "6,1", "--indexer", "4,128"
 WORKLOADS = "serving", "long", "decode-16x4"  # A step for each, as a device's fault lasts as long as its process.
 ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "COLUMNS": "160"}
+COMMON_WORDS = "root", "localhost", "npu", "ascend", "triton", "torch", "cann"  # As names, they give nobody away.
 PASSED = "passed"
 
 
@@ -30,6 +31,7 @@ def anonymous(text: str) -> str:
         homes, users = [*homes, account.pw_dir], [*users, account.pw_name]
     host = socket.gethostname()
     masks = dict.fromkeys((host, host.partition(".")[0]), "<host>") | dict.fromkeys(users, "<user>")
+    masks = {name: mask for name, mask in masks.items() if name.lower() not in COMMON_WORDS}
     masks |= {path.rstrip("/"): "~" for home in filter(None, homes) for path in (home, os.path.realpath(home))}
     names = "|".join(map(re.escape, sorted(filter(None, masks), key=len, reverse=True)))
     return re.sub(rf"(?<![^\W_])({names})(?![^\W_])", lambda name: masks[name[0]], text)

@@ -91,9 +91,9 @@ def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, d
     sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, problem.selection.width // 4, cores)
     plan = Plan(*(q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.plan))
     scratch = [q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.pipeline]
-    states = []
+    accs = peaks = totals = None
     if sizes.splits > 1:  # Then there is one chunk.
-        states = [lse.new_empty(sizes.splits * rows, q_heads, *rest) for rest in ([dim], [], [])]
+        accs, peaks, totals = (lse.new_empty(sizes.splits * rows, q_heads, *rest) for rest in ([dim], [], []))
 
     shape = sizes.queries, group, kv_heads
     step = sizes.chunk_tiles * sizes.queries
@@ -101,7 +101,7 @@ def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, d
         chunk = slice(start, min(start + step, rows))
         _plan(problem, config, sizes, chunk, plan)
         count = chunk.stop - start
-        results = (*states[:2], None, states[2]) if states else (out[start:], lse[start:], done[start:], None)
+        results = (out[start:], lse[start:], done[start:], None) if totals is None else (accs, peaks, None, totals)
         tensors = *results, q[start:], problem.k_cache, problem.v_cache, plan.entries, plan.members, plan.lengths
         scalars = problem.scale, count, *shape, sizes.segments, sizes.splits, *_addressing(problem)
         tile = {"ROWS": sizes.rows, "LANES": sizes.lanes, "SEGMENT": config.segment, "DIM": dim}
@@ -115,9 +115,9 @@ def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, d
             options = {"num_warps": sizes.rows // 16, "num_stages": 2} | config.options
             fused_tile_kernel[(jobs,)](*tensors, *scalars, **tile, **options)
 
-    if states:
+    if totals is not None:
         combine_kernel[(min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),)](
-            out, lse, done, *states, plan.lengths, problem.scale, rows, *shape, sizes.splits,
+            out, lse, done, accs, peaks, totals, plan.lengths, problem.scale, rows, *shape, sizes.splits,
             HEADS=sizes.heads, SEGMENT=config.segment, DIM=dim, **target.VECTOR_OPTIONS,
         )
 

@@ -185,7 +185,10 @@ def finish(
     acc: tl.tensor, stats: tl.tensor, queries: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, scale: tl.tensor,
     ROWS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
-    """Vector. Stores each query's result, and marks it done if it can be trusted. With `totals`, stores a split's."""
+    """Vector. Stores each query's result, and marks it done if it can be trusted.
+
+    A split has `totals` in place of `done`. It leaves its accumulator in `out` and its maximum in `lse`, as they are.
+    """
     head = tl.arange(0, HEADS)
     for query in range(vector_core(), queries, VECTOR_CORES):
         pair = first_pair + query * kv_heads

@@ -108,6 +108,7 @@ def explain(
         per_row = q.new_empty(len(q), dtype=torch.int32)
         checks.check_blocks(q, token_slots, page_table, per_row, per_row, block_size)
         width = Blocks(token_slots, page_table, per_row, per_row, block_size).width
+    checks.check_limits(q, k_cache.shape[:-2].numel(), width)
     return dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table, batch_invariant), backend)
 
 

@@ -36,13 +36,19 @@ def _check_tensor(
     return shape
 
 
-def _check_limit(what: str, size: int, most: int) -> None:
-    if size > most:
-        raise ValueError(f"{what} must be at most {most}, but is {size}")
+def check_limits(q: Tensor, pool: int, width: int) -> None:
+    """It needs real sizes, so it runs inside the ops, where no tracer sees it."""
+    for what, size, most in (
+        ("the rows times the heads", q.shape[0] * q.shape[1], MAX_INDEX - 1),
+        ("the cache's slots or keys", pool, MAX_INDEX - 1),
+        ("a row's slots or selected keys", width, MAX_WIDTH),
+    ):
+        if size > most:
+            raise ValueError(f"{what} may come to {most}, but come to {size}")
 
 
 def check_query_and_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, layouts: dict[int, str]) -> None:
-    rows, q_heads, dim = _check_tensor("q", q, {3: "[rows, q_heads, dim]"}, FLOATS, None)
+    _, q_heads, dim = _check_tensor("q", q, {3: "[rows, q_heads, dim]"}, FLOATS, None)
     dtype, device = (q.dtype,), q.device
     shape = _check_tensor("k_cache", k_cache, layouts, dtype, device)
     if _check_tensor("v_cache", v_cache, layouts, dtype, device) != shape:
@@ -53,13 +59,10 @@ def check_query_and_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, layouts:
         raise ValueError(f"q's heads must be a positive multiple of k_cache's {shape[-2]} heads, but are {q_heads}")
     if shape[1] == 0:
         raise ValueError(f"k_cache must have a positive page size, but has shape {list(shape)}")
-    _check_limit("q's rows times its heads", rows * q_heads, MAX_INDEX - 1)
-    _check_limit("k_cache's number of slots", shape[0] if len(shape) == 3 else shape[0] * shape[1], MAX_INDEX - 1)
 
 
 def check_slots(q: Tensor, token_slots: Tensor) -> None:
-    _, width = _check_tensor("token_slots", token_slots, {2: "[rows, width]"}, INTEGERS, q.device, q.shape[0])
-    _check_limit("token_slots' width", width, MAX_WIDTH)
+    _check_tensor("token_slots", token_slots, {2: "[rows, width]"}, INTEGERS, q.device, q.shape[0])
 
 
 def check_index_dtypes(index_dtypes: torch.dtype | Sequence[torch.dtype]) -> Sequence[torch.dtype]:
@@ -73,7 +76,7 @@ def check_blocks(
     q: Tensor, block_indices: Tensor, page_table: Tensor, request_ids: Tensor, positions: Tensor, block_size: int
 ) -> None:
     device, rows = q.device, q.shape[0]
-    _, top_k = _check_tensor("block_indices", block_indices, {2: "[rows, top_k]"}, INTEGERS, device, rows)
+    _check_tensor("block_indices", block_indices, {2: "[rows, top_k]"}, INTEGERS, device, rows)
     _check_tensor("page_table", page_table, {2: "[requests, pages]"}, INTEGERS, device)
     _check_tensor("request_ids", request_ids, {1: "[rows]"}, INTEGERS, device, rows)
     _check_tensor("positions", positions, {1: "[rows]"}, INTEGERS, device, rows)
@@ -81,7 +84,6 @@ def check_blocks(
         raise TypeError(f"block_size must be an int, but is a {type(block_size).__name__}")
     if block_size < 1:
         raise ValueError(f"block_size must be positive, but is {block_size}")
-    _check_limit("(top_k + 1) * block_size", (top_k + 1) * block_size, MAX_WIDTH)
 
 
 def check_scale(softmax_scale: float | None) -> None:
@@ -126,5 +128,3 @@ def check_scoring(
         raise TypeError(f"top_k must be an int, but is a {type(top_k).__name__}")
     if top_k < 0:
         raise ValueError(f"top_k must not be negative, but is {top_k}")
-    _check_limit("top_k", top_k, MAX_WIDTH)
-    _check_limit("index_q's rows times its heads", rows * heads, MAX_INDEX - 1)

@@ -4,6 +4,7 @@ The attention ops return an output and an LSE, which means nothing unless it was
 """
 
 from collections.abc import Callable
+from math import prod
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from triton_qsa import dispatch
+from triton_qsa.ops.checks import check_limits
 from triton_qsa.problem import Blocks, Problem, Scoring, TokenSlots, new_result
 
 _SLOTS_AT_A_TIME = 2**22
@@ -42,6 +44,7 @@ def _attend(
     batch_invariant: bool,
 ) -> tuple[Tensor, Tensor]:
     width, page_table = selection.width, selection.page_table if isinstance(selection, Blocks) else None
+    check_limits(q, prod(k_cache.shape[:-2]), width)
     decision = dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table, batch_invariant), backend)
     if k_cache.ndim == 3:
         k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
@@ -88,6 +91,7 @@ def _select_blocks(
     q: Tensor, keys: Tensor, page_table: Tensor | None, firsts: Tensor, lasts: Tensor, top_k: int, backend: str
 ) -> Tensor:
     scoring = Scoring(q, keys.squeeze(-2), page_table, firsts, lasts, top_k)
+    check_limits(q, scoring.longest, top_k)
     decision = dispatch.decide(dispatch.describe_scoring(scoring), backend)
     if not (top_k and q.numel() and keys.numel() and (page_table is None or page_table.numel())):
         return q.new_full((q.shape[0], top_k), -1, dtype=torch.int32)

@@ -156,8 +156,10 @@ class Core:
         self.note("wait", *_pipes(text), event[0])
 
     def pipe_barrier(self, text: str) -> None:
-        if "PIPE_ALL" in text:  # Each pipe is in order with itself anyway.
+        if "PIPE_ALL" in text:
             self.note("barrier")
+        elif "PIPE_V" not in text:  # It takes no time in the model, where each pipe is in order with itself.
+            self.note("drain", _pipes(text)[0])
 
     def sync_block_set(self, flag: list[int], text: str) -> None:
         self.flags.update((self.name, peer, flag[0]) for peer in PEERS[self.name])

@@ -1,7 +1,7 @@
 """Checks that the IR's flags order every write to global memory against each other use of the same bytes.
 
 Every pipe of every core runs on its own, and counts its accesses. Its clock holds, for each pipe, the last access that
-the flags guarantee to have ended. The walk's own order proves nothing, so only the clocks are consulted.
+flags or barriers guarantee to have ended; even its own copies may overtake each other. The walk's order proves nothing.
 """
 
 from collections import Counter, defaultdict, deque
@@ -35,7 +35,7 @@ class _History:
         strides = [stride // GRAIN * counts.itemsize for stride in (*elements.strides, GRAIN)]
         return np.ndarray((*elements.shape, elements.itemsize // GRAIN), counts.dtype, grains, 0, strides)
 
-    def add(self, access: Access, pipe: str, clock: Clock) -> None:
+    def add(self, access: Access, pipe: str, count: int, clock: Clock) -> None:
         elements = access.memref.array
         for (other, wrote), counts in self._counts.items():
             if (wrote or access.writes) and self._at(counts, elements).max() > clock[other]:
@@ -43,10 +43,9 @@ class _History:
                     f"race: {pipe} {'writes' if access.writes else 'reads'} {access.memref.name} at "
                     f"{access.memref.offset}, with no flag after a {'write' if wrote else 'read'} by {other}"
                 )
-        clock[pipe] += 1
         if (pipe, access.writes) not in self._counts:
             self._counts[pipe, access.writes] = np.zeros(self._grains, np.int32)
-        self._at(self._counts[pipe, access.writes], elements)[...] = clock[pipe]
+        self._at(self._counts[pipe, access.writes], elements)[...] = count
 
     def end_program(self) -> None:
         """Nothing orders a program against the next."""
@@ -77,21 +76,29 @@ def _check_program(cores: list[Core], histories: dict[str, _History]) -> None:
 
     def walk(core: Core) -> Iterator[None]:
         clocks: dict[str, Clock] = defaultdict(Counter)  # A pipe does only what "S" has issued, so it knows as much.
-        accesses = deque(core.accesses)
+        accesses, issued = deque(core.accesses), Counter[str]()
+
+        def drained(pipe: str) -> Clock:
+            return clocks[pipe] | clocks["S"] | Counter({f"{core.name} {pipe}": issued[pipe]})
+
         for place, (_, kind, *details) in enumerate(core.trace):
             while accesses and accesses[0].place == place:
                 access = accesses.popleft()
                 if history := histories.get(access.memref.name):
-                    clocks[access.pipe] |= clocks["S"]
-                    history.add(access, f"{core.name} {access.pipe}", clocks[access.pipe])
+                    pipe = access.pipe
+                    issued[pipe] += 1
+                    history.add(access, f"{core.name} {pipe}", issued[pipe], clocks[pipe] | clocks["S"])
+                    clocks["S"] = drained("S")  # The scalar unit waits for its own accesses.
             if kind == "product":
                 clocks["M"] |= clocks["MTE1"]
+            elif kind == "drain":
+                clocks[details[0]] = drained(details[0])
             elif kind == "barrier":
-                for clock in list(clocks.values()):
-                    clocks["S"] |= clock
+                for pipe in list(clocks):
+                    clocks["S"] |= drained(pipe)
             elif kind in ("set", "signal"):
                 for flag in details[1] if kind == "signal" else [(core.name, *details)]:
-                    flags[flag].append(clocks[details[0]] | clocks["S"])
+                    flags[flag].append(drained(details[0]))
             elif kind in ("wait", "await"):
                 pipe, awaited = ("S", details[0]) if kind == "await" else (details[1], [(core.name, *details)])
                 while not all(flags[flag] for flag in awaited):
