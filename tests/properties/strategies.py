@@ -19,7 +19,7 @@ layouts = st.sampled_from(list(LAYOUTS))
 floats = st.sampled_from([torch.bfloat16, torch.bfloat16, torch.float16])
 integers = st.sampled_from([torch.int32, torch.int32, torch.int64])
 dims = st.sampled_from([64] * 6 + [128, 256])
-shares = st.sampled_from([0, 0, 0.02, 0.3, 1])
+shares = st.sampled_from([0, 0, 0, 0, 0.02, 0.3, 1])
 
 
 def sizes(most):
@@ -55,7 +55,11 @@ def outliers(limit):
 def draw_tensors(draw, rows, pages, page_size, slots):
     """q, the caches and the scale, for rows that attend to these lists of slots."""
     kv_heads, group = draw(st.sampled_from([1, 1, 2, 3])), draw(st.sampled_from([1, 2, 3, 6, 12, 16, 17, 40]))
-    dim, dtype, scale = draw(dims), draw(floats), draw(st.sampled_from([None, None, None, 0.25, 2**-10, 0.0, -0.125]))
+    dim, dtype, scale = (
+        draw(dims),
+        draw(floats),
+        draw(st.sampled_from([None] * 10 + [0.25, 2**-10] * 3 + [0.0, -0.125])),
+    )
     q = torch.randn(rows, kv_heads * group, dim)
     k, v = torch.randn(2, pages * page_size, kv_heads, dim)
     if size := draw(st.sampled_from([0, 0, 0, 4, 12, 40])):  # Very large scores. They are exact, and many are equal.
@@ -63,7 +67,7 @@ def draw_tensors(draw, rows, pages, page_size, slots):
         k = k[torch.randint(min(draw(st.sampled_from([2, 30, 1000])), len(k)), (len(k),))]
         scale = 2.0**-4 if scale is None else scale
 
-    spared = draw(st.sampled_from([None, rows, rows // 2]))  # The other rows may select NaN.
+    spared = draw(st.sampled_from([None, None, rows, rows // 2]))  # The other rows may select NaN.
     if spared is not None:
         spoilt = torch.rand(len(k)) < draw(st.sampled_from([1, 0.01]))
         spoilt[[slot for row in slots[:spared] for slot in row if 0 <= slot < len(k)]] = False
@@ -76,8 +80,14 @@ def draw_tensors(draw, rows, pages, page_size, slots):
 
 def draw_selection(draw, page_size, block_size):
     """The block op's four index tensors, and the pages in the pool."""
-    requests = draw(st.lists(st.tuples(sizes(1300), st.sampled_from([1, 1, 2, 4, 9, 33])), min_size=1, max_size=3))
-    top_k, overlap = draw(sizes(24) | sizes(170)), draw(st.sampled_from([1, 0.9, 0.5, 0]))
+    requests = draw(
+        st.lists(
+            st.tuples(st.sampled_from([90, 700]) | sizes(1300), st.sampled_from([1, 1, 2, 4, 9, 33])),
+            min_size=1,
+            max_size=3,
+        )
+    )
+    top_k, overlap = draw(st.sampled_from([8, 40, 160]) | sizes(170)), draw(st.sampled_from([1, 0.9, 0.5, 0]))
     if sum(rows for _, rows in requests) < 10 and draw(st.integers(0, 5)) == 5:  # The wider sorts.
         requests, top_k = [(prefix * 4, rows) for prefix, rows in requests], draw(st.sampled_from([513, 1025]))
     width = -(-max(map(sum, requests)) // page_size)

@@ -23,7 +23,7 @@ def draw_launch(draw, run, cores, q, k):
         config,
         queries=0 if run.only_rows else draw(st.just(config.queries) | st.integers(1, config.queries)),
         segment=draw(st.sampled_from([config.segment, 128] + [256, 1024] * config.staged)),
-        max_share=draw(st.sampled_from([1.0, 1.0, 0.5])),
+        max_share=draw(st.sampled_from([1.0] * 5 + [0.5])),
         max_context=draw(st.sampled_from([2.0, 8.0, 0.0])),
     )
     with forcing(config), record_paths() as paths:
@@ -42,7 +42,7 @@ def draw_slots(draw):
     slots[torch.rand(slots.shape) < draw(shares) / 2] = -1
     disturbed = torch.rand(len(slots)) < draw(shares)
     slots[disturbed] = slots[disturbed][:, torch.randint(max(width, 1), (width,))]  # Any order, with repeats.
-    slots = slots.roll(draw(st.sampled_from([0, 0, 4, 1])), 1)
+    slots = slots.roll(draw(st.sampled_from([0] * 6 + [4, 1])), 1)
     draw_edits(draw, slots, outliers(pages * page_size))
     return slots, draw(st.sampled_from([(pages, page_size), (pages * page_size, 1), (pages * 2, page_size // 2)]))
 
@@ -50,8 +50,8 @@ def draw_slots(draw):
 @given(seeds, st.data())
 def test_the_block_op(run, cores, seed, data):
     torch.manual_seed(seed)
-    page_size = data.draw(st.sampled_from([64, 64, 4, 16, 128, 1, 6]))
-    block_size = data.draw(st.sampled_from([4] * 9 + [1, 3, 8]))
+    page_size = data.draw(st.sampled_from([64] * 6 + [4, 16, 128] * 2 + [1, 6]))
+    block_size = data.draw(st.sampled_from([4] * 20 + [1, 3, 8]))
     selection, pages = draw_selection(data.draw, page_size, block_size)
     selection = [draw_indices(data.draw, x) for x in selection]
     slots = reference.expand_blocks(*selection, page_size, block_size)
