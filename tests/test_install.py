@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import ROOT
+
 pytestmark = pytest.mark.xdist_group("install")
 
-ROOT = Path(__file__).parent.parent
 DIST_INFO = re.compile(r"triton_qsa-[^/]+\.dist-info")
 
 

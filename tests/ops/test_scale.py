@@ -72,14 +72,14 @@ def vast(*shape, dtype=torch.bfloat16):
     [
         (2**28, 1, 8, "the rows times the heads may come to 1073741823, but come to 1073741824"),
         (9, 2**24, 8, "the cache's slots or keys may come to 1073741823, but come to 1073741824"),
-        (9, 1, 2**21 + 4, "a row's slots or selected keys may come to 2097152, but come to 209715"),
+        (9, 1, 2**21 + 3, "a row's slots or selected keys may come to 2097152, but come to 2097155"),
     ],
 )
 def test_a_size_past_a_limit_is_refused(backend, rows, pages, width, message):
     tensors = vast(rows, 4, 64), *[vast(pages, 64, 1, 64)] * 2
     with pytest.raises(ValueError, match=re.escape(message)):
         sparse_attention(*tensors, vast(rows, width, dtype=torch.int32), backend=backend)
-    selection = (vast(*shape, dtype=torch.int32) for shape in ((rows, width // 4 - 1), (1, 1), (rows,), (rows,)))
+    selection = (vast(*shape, dtype=torch.int32) for shape in ((rows, width // 4), (1, 1), (rows,), (rows,)))
     with pytest.raises(ValueError, match=re.escape(message)):
         block_sparse_attention(*tensors, *selection, backend=backend)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from triton_qsa import machine
 from triton_qsa.bench.indexer import INDEXER_PEERS, SGLANGS_INDEXER, IndexInputs
 from triton_qsa.bench.workloads import Batch, Inputs, is_decode
+from triton_qsa.kernels.config import SOCS_950
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
 Call = Callable[[], Any]
@@ -65,7 +66,7 @@ def _sgl_kernel_npu_attention(inputs: Inputs) -> Call:
 
 def _sgl_kernel_npu_prefill(inputs: Inputs) -> Call:
     prefill = import_module("sgl_kernel_npu.operators.attention").qsa_prefill
-    if machine.device_name(inputs.device).startswith("Ascend950"):
+    if machine.device_name(inputs.device).startswith(SOCS_950):
         raise ValueError("it isn't built for the Ascend 950")
     batch = _blocks(inputs)
     k, v, table = _flat(batch)

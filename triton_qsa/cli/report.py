@@ -45,8 +45,9 @@ def _execute(command: list[str], output: str) -> str:
 
 
 def _write(report: TextIO, text: str) -> None:
+    masked = anonymous(text)
     for stream in (report, sys.stdout):
-        print(anonymous(text), file=stream, flush=True)
+        print(masked, file=stream, flush=True)
 
 
 def _step(report: TextIO, seconds: float, *arguments: str) -> tuple[str, bool]:

@@ -4,7 +4,6 @@ The attention ops return an output and an LSE, which means nothing unless it was
 """
 
 from collections.abc import Callable
-from math import prod
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -44,7 +43,7 @@ def _attend(
     batch_invariant: bool,
 ) -> tuple[Tensor, Tensor]:
     width, page_table = selection.width, selection.page_table if isinstance(selection, Blocks) else None
-    check_limits(q, prod(k_cache.shape[:-2]), width)
+    check_limits(q, k_cache.shape[:-2].numel(), width)
     decision = dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table, batch_invariant), backend)
     if k_cache.ndim == 3:
         k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
