@@ -7,6 +7,7 @@ import torch
 
 import triton_qsa
 from triton_qsa import dispatch, machine, reference
+from triton_qsa.backends import triton_cache
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.workloads import make_batch
@@ -18,7 +19,7 @@ ON_CPU = DEVICE.type == "cpu"
 
 
 CACHES = (
-    *(dispatch._decide, dispatch.log_once, dispatch._journal),
+    *(dispatch._decide, dispatch.log_once, dispatch._records, triton_cache.ensure),
     *(lookup._tables, lookup.absence, machine.stack, tasks._shared_inputs),
 )
 

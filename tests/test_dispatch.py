@@ -1,20 +1,24 @@
 import logging
+import re
 import shutil
+import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 import triton_qsa
-from tests.support import DEVICE, ON_CPU, batch, indices, restart, tensors
-from triton_qsa import dispatch, explain, machine, sparse_attention
+from tests.support import DEVICE, ON_CPU, batch, every_other, indices, restart, tensors
+from triton_qsa import dispatch, explain, explain_indexer, machine, reference, sparse_attention
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.kernels.config import default_config
 from triton_qsa.key import Shape, key_of
 from triton_qsa.tuning import lookup, table
 from triton_qsa.tuning.journal import PROOF, Journal
-from triton_qsa.tuning.table import Result
+from triton_qsa.tuning.table import Entry, Result
 
 on_cpu = pytest.mark.skipif(not ON_CPU, reason="about a machine with no accelerator")
 SHAPE = Shape(24, 2)
@@ -210,3 +214,127 @@ def test_forgetting_a_workload_approves_nothing_that_failed(npu):
     forget()
     record(config)
     assert decide().warning.endswith("it failed on this stack (full: wrong).")
+
+
+def indexer_calls(paged):
+    """An op, its arguments, and those of `explain_indexer`."""
+    q, keys = (torch.randint(-3, 4, size).to(DEVICE, torch.bfloat16) for size in ((2, 4, 64), (64, 1, 64)))
+    zeros, ends, table = indices([0, 0]), indices([50, 64]), indices([[0, 1, 2, 3]]) if paged else None
+    expected = reference.select(q, keys, [0, 0], [50, 64], 8)
+    keys = keys.unflatten(0, (4, 16)) if paged else keys
+    op = triton_qsa.select_paged_blocks if paged else triton_qsa.select_blocks
+    call = partial(op, q, keys, *[table] * paged, zeros, ends, 8)
+    return call, partial(explain_indexer, q, keys, 8, page_table=table), expected
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_rolling_back_to_cann_selects_with_torch(npu, monkeypatch, paged):
+    call, explained, expected = indexer_calls(paged)
+    config = explained(backend="triton").config
+    Journal(DEVICE, lookup.user_folder()).add(Shape(4, 1, 64, indexer=True), PROOF, Result.of(config))
+    restart()
+    assert (call().tolist(), explained().backend, npu.calls) == (expected, "triton", [("run", config)])
+
+    npu.calls.clear()
+    monkeypatch.setenv("TRITON_QSA_BACKEND", "cann")
+    assert (call().tolist(), explained().backend, npu.calls) == (expected, "torch", [])
+    assert explained().reasons["triton"] == "TRITON_QSA_BACKEND='cann' was asked for, and cann has attention only"
+    assert dispatch.triton_configs(DEVICE, Shape(4, 1, 64, indexer=True), "auto") == []
+    with pytest.raises(RuntimeError, match="backend='cann' can't serve this call: it has attention only"):
+        call(backend="cann")
+
+
+def test_the_indexers_explanation_depends_on_its_form(npu):
+    q, keys = tensors(2, 24, heads=(4, 1))[:2]
+    assert explain_indexer(q, keys, backend="triton").path is None
+    assert (
+        "a page has 8 index keys"
+        in explain_indexer(q, keys.view(3, 8, 1, 64), page_table=indices([[0]])).reasons["triton"]
+    )
+    assert "a top_k of up to 2048" in explain_indexer(q, keys, 2049).reasons["triton"]
+    with pytest.raises(ValueError, match="top_k must not be negative, but is -1"):
+        explain_indexer(q, keys, -1)
+
+
+def call_with(op="blocks", page_size=64, top_k=8, block_size=4, scale=None, gaps=False, heads=(6, 1)):
+    """An op and `explain`, with their arguments."""
+    b = batch((100, 2), heads=heads, page_size=page_size, top_k=top_k)
+    if gaps:
+        b = b._replace(v_cache=every_other(b.v_cache, 0))
+    if op == "slots":
+        return partial(sparse_attention, *b.as_slots(), scale), partial(explain, *b.as_slots(), scale)
+    return (
+        partial(triton_qsa.block_sparse_attention, *b, scale, block_size=block_size),
+        partial(explain, *b[:4], scale, page_table=b.page_table, block_size=block_size),
+    )
+
+
+@pytest.fixture
+def checked(npu):
+    """Every configuration for (6,1) heads of 64 has passed."""
+    for config in default_config(6, "npu"), replace(default_config(6, "npu"), queries=0):
+        Journal(DEVICE, lookup.user_folder()).add(Shape(6, 1, 64), PROOF, Result.of(config))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"page_size": 1}, "the page size is 1,"),
+        ({"page_size": 48}, "the page size is 48,"),
+        ({"top_k": 2049}, "a row has 2049 blocks"),
+        ({"block_size": 2}, "block_size is 2"),
+        ({"scale": 0.0}, "softmax_scale is under 1e-20"),
+        ({"op": "slots", "top_k": 2049}, "a row has 2049 blocks"),
+        ({"op": "slots", "scale": -1.0}, "softmax_scale is under 1e-20"),
+        ({"op": "slots", "page_size": 6, "gaps": True}, "gaps between pages"),
+    ],
+)
+def test_a_call_for_the_row_path_goes_to_cann_unless_cann_cannot_serve(
+    checked, npu, monkeypatch, caplog, options, cause
+):
+    call, explained = call_with(**options)
+    call()
+    assert (len(sys.modules["torch_npu"].calls), npu.calls, caplog.messages) == (1, [], [])
+    assert (explained().backend, explained().path) == ("cann", None)
+    assert re.match(f"the whole call would take its slow row path, as .*{cause}", explained().reasons["triton"])
+    assert explained(backend="triton").path == explained(batch_invariant=True).path == "row"
+
+    monkeypatch.setattr(machine, "capturing", lambda _: True)
+    assert re.match(f"triton, .*\n  path: row, as .*{cause}", str(explained()))
+    (warning,) = caplog.messages
+    assert cause in warning
+
+
+@pytest.mark.parametrize(
+    "options", [{"page_size": 4}, {"op": "slots", "page_size": 48}, {"op": "slots", "page_size": 48, "gaps": True}]
+)
+def test_a_call_that_is_explained_as_tiled_is(checked, options):
+    call, explained = call_with(**options)
+    with record_paths() as paths:
+        call()
+    assert (explained().path, explained().cause, bool(paths[0].all())) == ("tile", None, True)
+
+
+def test_the_other_causes_of_the_row_path_are_named(checked):
+    assert call_with(top_k=2048)[1]().path == "tile"
+    assert call_with()[1](batch_invariant=True).cause == "batch_invariant is set"
+    assert "129 query heads to a KV head" in call_with(heads=(129, 1))[1](backend="triton").cause
+
+
+def test_a_gpu_keeps_the_row_path(monkeypatch):
+    monkeypatch.setattr(machine, "shared_memory_kib", lambda _: 227)
+    monkeypatch.setattr(machine, "stack", lambda _: machine.Stack("NVIDIA H100 80GB HBM3", None, "3.7.1"))
+    decision = decide(device=torch.device("cuda", 0), row_cause="block_size is 2")
+    assert (decision.backend, decision.path, decision.cause) == ("triton", "row", "block_size is 2")
+
+
+@pytest.mark.parametrize(
+    ("options", "queries", "backend"),
+    [({"page_size": 48}, 21, "cann"), ({"page_size": 48}, 0, "triton"), ({"top_k": 2049}, 21, "triton")],
+)
+def test_only_a_time_of_the_row_path_itself_puts_it_before_cann(checked, options, queries, backend):
+    key = key_of(Shape(6, 1, 64), 2, 4 * options.get("top_k", 8) + 3, 128)
+    winner = Result.of(replace(default_config(6, "npu"), queries=queries), 100)
+    entry = Entry.of(key, basis="measured", winner=winner, runners_up=(Result.of("cann", 300),))
+    lookup.store(machine.stack(DEVICE), lookup.user_folder(), [entry])
+    assert call_with(**options)[1]().backend == backend

@@ -1,17 +1,19 @@
 """Triton kernels for Qwen Sparse Attention on Ascend NPUs."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from triton_qsa.ops.attention import block_sparse_attention, explain, sparse_attention, warmup
     from triton_qsa.ops.merge import merge_attention
-    from triton_qsa.ops.select import select_blocks, select_paged_blocks, warmup_indexer
+    from triton_qsa.ops.select import explain_indexer, select_blocks, select_paged_blocks, warmup_indexer
 
 __version__ = "0.1.0"
 __all__ = [
     "block_sparse_attention",
     "explain",
+    "explain_indexer",
     "merge_attention",
     "select_blocks",
     "select_paged_blocks",
@@ -19,6 +21,9 @@ __all__ = [
     "warmup",
     "warmup_indexer",
 ]
+
+if sys.modules.get("torch"):  # A saved program needs the ops, and calls none of our functions.
+    import_module("triton_qsa.ops.library")
 
 
 def __getattr__(name: str) -> Any:

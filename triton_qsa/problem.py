@@ -124,3 +124,4 @@ class Case(NamedTuple):
     batch_invariant: bool
     key_room: int = 0  # The indexer's keys, or all that its page table has room for, rounded down.
     key_page: int = 0  # The page size of the indexer's paged form.
+    row_cause: str | None = None  # Why the Triton backend would send the whole call down its row path.

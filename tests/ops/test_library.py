@@ -21,7 +21,6 @@ def poisoned_scratch():
 def test_opcheck(backend, return_lse):
     b = batch((20, 3))
     options = None, backend, return_lse, False, False
-    triton_qsa.explain(*b.as_slots())  # The ops are registered on first use.
     ops = torch.ops.triton_qsa
     for op, arguments in (ops.block_sparse_attention, (*b, 4)), (ops.sparse_attention, b.as_slots()):
         assert set(torch.library.opcheck(op, (*arguments, *options)).values()) == {"SUCCESS"}
@@ -92,3 +91,58 @@ def test_traces_with_sizes_that_have_no_bound():
     rows, pages = ({0: torch.export.Dim(name)} for name in ("rows", "pages"))
     exported = torch.export.export(Layer(), arguments, dynamic_shapes=(rows, pages, rows, rows))
     assert torch.equal(exported.module()(*arguments), Layer()(*arguments))
+
+
+class Sized(torch.nn.Module):
+    """Every number comes from a shape."""
+
+    def forward(self, b, sizes):
+        size, keys = sizes.shape[0], b[1].flatten(0, 1)
+        return (
+            triton_qsa.select_blocks(b[0], keys, b[5], b[6], size // 2),
+            triton_qsa.select_paged_blocks(*b[:2], *b[4:], size),
+            triton_qsa.block_sparse_attention(*b, size**-0.5, block_size=size // 2),
+            triton_qsa.sparse_attention(*b[:4], size),
+        )
+
+
+def export(b, strict=False):
+    dynamic = [None] * len(b), {0: torch.export.Dim("size", min=4)}  # Torch sets sizes of 0 and 1 apart.
+    return torch.export.export(Sized(), (b, torch.zeros(8)), dynamic_shapes=dynamic, strict=strict)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exports_with_numbers_from_a_dynamic_shape(strict):
+    b = list(batch((100, 3)))
+    program = export(b, strict).module()
+    for sizes in torch.zeros(8), torch.zeros(5):
+        torch.testing.assert_close(program(b, sizes), Sized()(b, sizes), rtol=0, atol=0)
+
+
+def test_importing_after_torch_registers_the_ops_and_loads_nothing_else(tmp_path):
+    b = list(batch((100, 3)))
+    torch.export.save(export(b), tmp_path / "program.pt2")
+    torch.save(((b, torch.zeros(5)), Sized()(b, torch.zeros(5))), tmp_path / "call.pt")
+    program = """
+import sys, torch
+before = set(sys.modules)
+import triton_qsa
+assert set(sys.modules) - before == {"triton_qsa", "triton_qsa.ops", "triton_qsa.ops.library"}
+arguments, expected = torch.load(f"{sys.argv[1]}/call.pt")
+torch.testing.assert_close(torch.export.load(f"{sys.argv[1]}/program.pt2").module()(*arguments), expected)
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "names"),
+    [
+        ("sparse_attention", "q k_cache v_cache token_slots {}"),
+        ("block_sparse_attention", "q k_cache v_cache block_indices page_table request_ids positions block_size {}"),
+        ("select_blocks", "q keys page_table firsts lasts top_k backend"),
+    ],
+)
+def test_the_names_that_saved_programs_hold_stay(op, names):
+    arguments = getattr(torch.ops.triton_qsa, op).default._schema.arguments
+    options = "softmax_scale backend return_lse validate batch_invariant"
+    assert [argument.name for argument in arguments] == names.format(options).split()

@@ -19,7 +19,7 @@ from triton_qsa import machine
 from triton_qsa.backends import cann, triton
 from triton_qsa.bench import contenders, measure
 from triton_qsa.problem import Blocks
-from triton_qsa.tuning.worker import WorkerError
+from triton_qsa.tuning.worker import failure
 
 VARIABLE = "STANDIN_NPU"
 
@@ -147,7 +147,7 @@ class InlineWorker:
         try:
             return self.work[0](*self.work[1])
         except Exception as error:
-            raise WorkerError(f"{type(error).__name__}: {error}") from error
+            raise failure(error) from error
 
     def call(self, *work):
         self.submit(*work)

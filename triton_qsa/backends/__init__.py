@@ -1,4 +1,4 @@
-"""The ways to compute. Each module here is a `Backend`, and those that take the indexer have a `select` too."""
+"""The ways to compute. `triton`, `cann` and `torch` are each a `Backend`; those with an indexer have a `select`."""
 
 from typing import Any, Protocol
 

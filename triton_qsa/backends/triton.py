@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from triton_qsa import machine
+from triton_qsa.backends import triton_cache
 from triton_qsa.kernels.config import (
     DIMS,
     MAX_INDEX_HEADS,
@@ -50,6 +51,8 @@ def decline(case: Case) -> str | None:
     if case.device.type not in ("npu", "cuda") and not machine.interpreting():
         advice = "set TRITON_INTERPRET=1 before Python starts to use the interpreter"
         return machine.import_problem("triton") or f"the tensors are on {case.device}; {advice}"
+    if not machine.interpreting():
+        triton_cache.ensure()
     # On an NPU, Triton may have no driver, or with torch-npu's `transfer_to_npu` two.
     return machine.import_problem("triton_qsa.kernels.target" if case.device.type == "npu" else "triton")
 

@@ -16,7 +16,7 @@ from triton_qsa.tuning import lookup, summary, table
 from triton_qsa.tuning.rig import Rig
 from triton_qsa.tuning.shapes import chosen_shapes
 from triton_qsa.tuning.trials import Trial, tuning_trials, window_trials
-from triton_qsa.tuning.tuner import Tuner
+from triton_qsa.tuning.tuner import Tuner, declined
 
 MINUTES_PER_SHAPE = 5
 
@@ -63,9 +63,13 @@ def run(options: Namespace) -> int:
         if reason := unavailable(device, shape)["triton"]:
             raise ValueError(f"the Triton kernels can't serve {shape} here: {reason}")
         if options.selections and not shape.indexer:
-            plans.append(window_trials(shape, options.selections, options.repeat))
+            plan = window_trials(shape, options.selections, options.repeat)
         else:
-            plans.append(tuning_trials(shape, top_k, tiny=machine.interpreting()))
+            plan = tuning_trials(shape, top_k, tiny=machine.interpreting())
+        if reason := next(filter(None, (declined("triton", device, trial) for trial in plan.values())), None):
+            print(f"Not tuned: {shape}, as {reason}.")
+        else:
+            plans.append(plan)
     print_stack(device)
     if machine.stack(device).device == machine.INTERPRETER:
         print("This is a rehearsal in Triton's interpreter. Its times mean nothing, and no device reads its table.")

@@ -9,7 +9,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from triton_qsa.log import log_once
-from triton_qsa.ops import library
+from triton_qsa.ops import compute
 from triton_qsa.ops.attention import sparse_attention
 
 NAME = "triton_qsa"
@@ -50,7 +50,7 @@ def _attention(
     arguments = q.flatten(0, 1), k, v, slots.flatten(0, 1), scaling
     if q.dtype == torch.float32:
         log_once(logging.WARNING, "An FP32 model's attention runs in plain torch. The kernels need BF16 or FP16.")
-        out: Any = library.sparse_attention(*arguments, "torch", False, False, False)[0]
+        out: Any = compute.sparse_attention(*arguments, "torch", False, False, False)[0]
     else:
         out = sparse_attention(*arguments)
     return out.unflatten(0, (batch, rows)), None

@@ -7,17 +7,15 @@ from torch import Tensor
 
 from triton_qsa.kernels import target
 from triton_qsa.kernels.combine import combine_kernel
-from triton_qsa.kernels.config import SORT_SIZES, STEP_TOKENS, TileConfig
+from triton_qsa.kernels.config import STEP_TOKENS, TileConfig
 from triton_qsa.kernels.keys import block_keys_kernel, slot_keys_kernel
 from triton_qsa.kernels.prepare import SPAN, prepare_kernel
 from triton_qsa.kernels.row import row_kernel
 from triton_qsa.kernels.tile import tile_kernel
 from triton_qsa.kernels.tile_fused import fused_tile_kernel
-from triton_qsa.kernels.tiling import Plan, Tiling, tiling
+from triton_qsa.kernels.tiling import Plan, Tiling, page_gap, row_cause, tiling
 from triton_qsa.kernels.union import union_kernel
 from triton_qsa.problem import Blocks, Problem, new_result
-
-MIN_SCALE = 1e-20  # Masks are added before scaling, and must outweigh any score after it.
 
 
 def attend(problem: Problem, config: TileConfig) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,10 +56,7 @@ def _strides(x: Tensor) -> list[int]:
 def _cache_strides(cache: Tensor) -> tuple[int, int, int, int]:
     """The gap between pages, and the strides of a slot, a head and an element."""
     page, slot, head, element = _strides(cache)
-    page_size = cache.shape[1]
-    if page_size == 1:
-        return 0, page, head, element
-    return page - page_size * slot if len(cache) > 1 else 0, slot, head, element
+    return page_gap(cache), page if cache.shape[1] == 1 else slot, head, element
 
 
 def _addressing(problem: Problem) -> tuple[int, ...]:
@@ -71,16 +66,10 @@ def _addressing(problem: Problem) -> tuple[int, ...]:
 
 
 def _may_tile(problem: Problem, config: TileConfig) -> bool:
-    """Whether the call has blocks of four tokens that lie evenly spaced in the pool."""
-    selection, page_size = problem.selection, problem.k_cache.shape[1]
-    if isinstance(selection, Blocks) and (selection.block_size != 4 or page_size < 4 or page_size.bit_count() > 1):
-        return False
-    return (
-        config.queries > 0
-        and selection.width // 4 <= SORT_SIZES[-1]
-        and (page_size % 4 == 0 or _cache_strides(problem.k_cache)[0] == _cache_strides(problem.v_cache)[0] == 0)
-        and problem.scale >= MIN_SCALE
-    )
+    q, k_cache, v_cache, selection, scale = problem[:5]
+    block_size = selection.block_size if isinstance(selection, Blocks) else None
+    group = q.shape[1] // k_cache.shape[2]
+    return config.queries > 0 and not row_cause(k_cache, v_cache, group, selection.width, block_size, scale)
 
 
 def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, done: Tensor) -> None:

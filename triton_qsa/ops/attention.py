@@ -7,8 +7,8 @@ from torch import Tensor
 
 from triton_qsa import dispatch, machine
 from triton_qsa.kernels.config import SORT_SIZES
-from triton_qsa.ops import checks, library
-from triton_qsa.problem import Blocks
+from triton_qsa.ops import checks, compute
+from triton_qsa.problem import Blocks, TokenSlots
 
 
 def sparse_attention(
@@ -42,7 +42,7 @@ def sparse_attention(
     checks.check_slots(q, token_slots)
     checks.check_scale(softmax_scale)
     options = softmax_scale, backend, return_lse, validate, batch_invariant
-    out, lse = library.sparse_attention(q, k_cache, v_cache, token_slots, *options)
+    out, lse = compute.sparse_attention(q, k_cache, v_cache, token_slots, *options)
     return (out, lse) if return_lse else out
 
 
@@ -80,7 +80,7 @@ def block_sparse_attention(
     checks.check_scale(softmax_scale)
     selection = block_indices, page_table, request_ids, positions, block_size
     options = softmax_scale, backend, return_lse, validate, batch_invariant
-    out, lse = library.block_sparse_attention(q, k_cache, v_cache, *selection, *options)
+    out, lse = compute.block_sparse_attention(q, k_cache, v_cache, *selection, *options)
     return (out, lse) if return_lse else out
 
 
@@ -89,27 +89,29 @@ def explain(
     k_cache: Tensor,
     v_cache: Tensor,
     token_slots: Tensor,
+    softmax_scale: float | None = None,
     *,
     backend: str = "auto",
     page_table: Tensor | None = None,
     block_size: int = 4,
     batch_invariant: bool = False,
 ) -> dispatch.Decision:
-    """Which backend `sparse_attention` would use for these arguments, with what configuration, and why.
+    """Which backend `sparse_attention` would use for these arguments, with what configuration and path, and why.
 
     With `page_table`, it is the decision of `block_sparse_attention`, and `token_slots` is its `block_indices`.
     Only shapes, strides and the device are read.
     """
     checks.check_query_and_caches(q, k_cache, v_cache, checks.FLAT_OR_PAGED if page_table is None else checks.PAGED)
+    checks.check_scale(softmax_scale)
+    selection: TokenSlots | Blocks
     if page_table is None:
         checks.check_slots(q, token_slots)
-        width = token_slots.shape[1]
+        selection = TokenSlots(token_slots)
     else:
         per_row = q.new_empty(len(q), dtype=torch.int32)
         checks.check_blocks(q, token_slots, page_table, per_row, per_row, block_size)
-        width = Blocks(token_slots, page_table, per_row, per_row, block_size).width
-    checks.check_limits(q, k_cache.shape[:-2].numel(), width)
-    return dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table, batch_invariant), backend)
+        selection = Blocks(token_slots, page_table, per_row, per_row, block_size)
+    return compute.decide_attention(q, k_cache, v_cache, selection, softmax_scale, backend, batch_invariant)
 
 
 def warmup(

@@ -36,8 +36,23 @@ def _check_tensor(
     return shape
 
 
-def check_limits(q: Tensor, pool: int, width: int) -> None:
-    """It needs real sizes, so it runs inside the ops, where no tracer sees it."""
+def check_attention_values(q: Tensor, pool: int, width: int, block_size: int, softmax_scale: float | None) -> None:
+    """Any of these may come from a dynamic shape, so this runs inside the ops, where no tracer sees it."""
+    if block_size < 1:
+        raise ValueError(f"block_size must be positive, but is {block_size}")
+    if softmax_scale is not None and not -math.inf < softmax_scale < math.inf:
+        raise ValueError(f"softmax_scale must be finite, but is {softmax_scale}")
+    _check_limits(q, pool, width)
+
+
+def check_selection_values(q: Tensor, keys: int, top_k: int) -> None:
+    """As `check_attention_values`."""
+    if top_k < 0:
+        raise ValueError(f"top_k must not be negative, but is {top_k}")
+    _check_limits(q, keys, top_k)
+
+
+def _check_limits(q: Tensor, pool: int, width: int) -> None:
     for what, size, most in (
         ("the rows times the heads", q.shape[0] * q.shape[1], MAX_INDEX - 1),
         ("the cache's slots or keys", pool, MAX_INDEX - 1),
@@ -80,17 +95,13 @@ def check_blocks(
     _check_tensor("page_table", page_table, {2: "[requests, pages]"}, INTEGERS, device)
     _check_tensor("request_ids", request_ids, {1: "[rows]"}, INTEGERS, device, rows)
     _check_tensor("positions", positions, {1: "[rows]"}, INTEGERS, device, rows)
-    if not isinstance(block_size, int):
+    if not isinstance(block_size, (int, torch.SymInt)):
         raise TypeError(f"block_size must be an int, but is a {type(block_size).__name__}")
-    if block_size < 1:
-        raise ValueError(f"block_size must be positive, but is {block_size}")
 
 
 def check_scale(softmax_scale: float | None) -> None:
-    if not (softmax_scale is None or isinstance(softmax_scale, (int, float))):
+    if not (softmax_scale is None or isinstance(softmax_scale, (int, float, torch.SymInt, torch.SymFloat))):
         raise TypeError(f"softmax_scale must be a float or None, but is a {type(softmax_scale).__name__}")
-    if softmax_scale is not None and not -math.inf < softmax_scale < math.inf:
-        raise ValueError(f"softmax_scale must be finite, but is {softmax_scale}")
 
 
 def check_parts(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
@@ -124,7 +135,5 @@ def check_scoring(
         _check_tensor("page_table", page_table, {2: "[requests, pages]"}, INTEGERS, index_q.device)
     for name, x in per_row.items():
         _check_tensor(name, x, {1: "[rows]"}, INTEGERS, index_q.device, rows)
-    if not isinstance(top_k, int):
+    if not isinstance(top_k, (int, torch.SymInt)):
         raise TypeError(f"top_k must be an int, but is a {type(top_k).__name__}")
-    if top_k < 0:
-        raise ValueError(f"top_k must not be negative, but is {top_k}")

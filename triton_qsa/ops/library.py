@@ -1,149 +1,46 @@
-"""The custom ops behind the public functions. They take arguments that have been checked.
-
-The attention ops return an output and an LSE, which means nothing unless it was asked for.
-"""
+"""Registers the custom ops with torch. It imports nothing else of ours until one of them is called."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from functools import cache
+from importlib import import_module
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from triton_qsa import dispatch
-from triton_qsa.ops.checks import check_limits
-from triton_qsa.problem import Blocks, Problem, Scoring, TokenSlots, new_result
-
-_SLOTS_AT_A_TIME = 2**22
-_NO_PAGE = 2**31 - 1  # Past every pool.
+_library = torch.library.Library("triton_qsa", "DEF")
 
 
-def _validate(problem: Problem) -> None:
-    for rows in problem.row_chunks(_SLOTS_AT_A_TIME):
-        slots = problem.slots(rows)
-        for row, column in (slots >= problem.pool_slots).nonzero()[:1].tolist():
-            if isinstance(problem.selection, Blocks):
-                cause = f"needs a page that is outside page_table or past the cache's {len(problem.k_cache)} pages"
-            else:
-                cause = (
-                    f"of token_slots has slot {int(slots[row, column])}, past the cache's {problem.pool_slots} slots"
-                )
-            raise ValueError(f"row {rows.start + row} {cause}")
-
-
-def _attend(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    selection: TokenSlots | Blocks,
-    softmax_scale: float | None,
-    backend: str,
-    return_lse: bool,
-    validate: bool,
-    batch_invariant: bool,
-) -> tuple[Tensor, Tensor]:
-    width, page_table = selection.width, selection.page_table if isinstance(selection, Blocks) else None
-    check_limits(q, k_cache.shape[:-2].numel(), width)
-    decision = dispatch.decide(dispatch.describe(q, k_cache, v_cache, width, page_table, batch_invariant), backend)
-    if k_cache.ndim == 3:
-        k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
-    scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
-    problem = Problem(q, k_cache, v_cache, selection, scale, return_lse, batch_invariant)
-    if validate:
-        _validate(problem)
-
-    if width and q.numel() and k_cache.numel():
-        out, lse = dispatch.BACKENDS[decision.backend].run(problem, decision.config)
-    else:  # Nothing can be read, so every row is an edge row.
-        out, lse = new_result(q)
-        for rows in problem.row_chunks(_SLOTS_AT_A_TIME):
-            problem.settle_edge_rows(out[rows], lse[rows], problem.slots(rows))
-    return out, lse
-
-
-def _sparse_attention(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, token_slots: Tensor, *options: Any
-) -> tuple[Tensor, Tensor]:
-    return _attend(q, k_cache, v_cache, TokenSlots(token_slots), *options)
-
-
-def _block_sparse_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_indices: Tensor,
-    page_table: Tensor,
-    request_ids: Tensor,
-    positions: Tensor,
-    block_size: int,
-    *options: Any,
-) -> tuple[Tensor, Tensor]:
-    # Backends clamp their indices into these two, so each needs an element.
-    if block_indices.shape[1] == 0:
-        block_indices = block_indices.new_full((q.shape[0], 1), -1)
-    if page_table.numel() == 0:
-        page_table = page_table.new_full((1, 1), _NO_PAGE)
-    return _attend(q, k_cache, v_cache, Blocks(block_indices, page_table, request_ids, positions, block_size), *options)
-
-
-def _select_blocks(
-    q: Tensor, keys: Tensor, page_table: Tensor | None, firsts: Tensor, lasts: Tensor, top_k: int, backend: str
-) -> Tensor:
-    scoring = Scoring(q, keys.squeeze(-2), page_table, firsts, lasts, top_k)
-    check_limits(q, scoring.longest, top_k)
-    decision = dispatch.decide(dispatch.describe_scoring(scoring), backend)
-    if not (top_k and q.numel() and keys.numel() and (page_table is None or page_table.numel())):
-        return q.new_full((q.shape[0], top_k), -1, dtype=torch.int32)
-    selector: Any = dispatch.BACKENDS[decision.backend]
-    return selector.select(scoring, decision.config)
-
-
-def _fake_selection(q: Tensor, _keys: Any, _table: Any, _firsts: Any, _lasts: Any, top_k: int, _backend: str) -> Tensor:
-    return q.new_empty((q.shape[0], top_k), dtype=torch.int32)
-
-
-def _fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return new_result(q)
+def _lazy(name: str) -> Callable[..., Any]:
+    load = cache(lambda: getattr(import_module("triton_qsa.ops.compute"), name))
+    return lambda *arguments: load()(*arguments)
 
 
 def _no_backward(*_: Any) -> NoReturn:
     raise RuntimeError("triton_qsa's attention is for inference and has no gradient; run it under torch.no_grad()")
 
 
-_library = torch.library.Library("triton_qsa", "DEF")
-
-
-_Result = TypeVar("_Result")
-
-
-def _define(
-    name: str, schema: str, kernel: Callable[..., _Result], fake: Callable[..., _Result]
-) -> Callable[..., _Result]:
+def _define(name: str, schema: str, kernel: str, fake: str) -> Any:
+    """`kernel` and `fake` name functions of `compute`."""
     _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"triton_qsa::{name}", fake, lib=_library)
+    _library.impl(name, _lazy(kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"triton_qsa::{name}", _lazy(fake), lib=_library)
     torch.library.register_autograd(f"triton_qsa::{name}", _no_backward, lib=_library)
-    op = getattr(torch.ops.triton_qsa, name).default
-
-    def call(q: Tensor, k: Tensor, v: Tensor | None, *rest: Any) -> _Result:
-        # Torch's dispatcher would more than double a call's Python, so it is used only when something is watching.
-        traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
-        traced = traced or torch.autograd.profiler._is_profiler_enabled
-        gradient = q.requires_grad or k.requires_grad or (v is not None and v.requires_grad)
-        return (op if traced or gradient or type(q) is not Tensor or q.is_meta else kernel)(q, k, v, *rest)
-
-    return call
+    return getattr(torch.ops.triton_qsa, name).default
 
 
+# Saved programs hold these names. A `Scalar` or a `SymInt` may come from a dynamic shape; a `float` or an `int` can't.
 _ATTENTION = (
     "(Tensor q, Tensor k_cache, Tensor v_cache, {}, "
-    "float? softmax_scale, str backend, bool return_lse, bool validate, bool batch_invariant) -> (Tensor, Tensor)"
+    "Scalar? softmax_scale, str backend, bool return_lse, bool validate, bool batch_invariant) -> (Tensor, Tensor)"
 )
-_BLOCKS = "Tensor block_indices, Tensor page_table, Tensor request_ids, Tensor positions, int block_size"
+_SLOTS = "Tensor token_slots"
+_BLOCKS = "Tensor block_indices, Tensor page_table, Tensor request_ids, Tensor positions, SymInt block_size"
 _SELECTION = (
-    "(Tensor q, Tensor keys, Tensor? page_table, Tensor firsts, Tensor lasts, int top_k, str backend) -> Tensor"
+    "(Tensor q, Tensor keys, Tensor? page_table, Tensor firsts, Tensor lasts, SymInt top_k, str backend) -> Tensor"
 )
 
-sparse_attention = _define("sparse_attention", _ATTENTION.format("Tensor token_slots"), _sparse_attention, _fake)
-block_sparse_attention = _define("block_sparse_attention", _ATTENTION.format(_BLOCKS), _block_sparse_attention, _fake)
-select_blocks = _define("select_blocks", _SELECTION, _select_blocks, _fake_selection)
+sparse_attention = _define("sparse_attention", _ATTENTION.format(_SLOTS), "attend_slots", "fake_attention")
+block_sparse_attention = _define(
+    "block_sparse_attention", _ATTENTION.format(_BLOCKS), "attend_blocks", "fake_attention"
+)
+select_blocks = _define("select_blocks", _SELECTION, "select", "fake_selection")

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from triton_qsa import dispatch, machine
-from triton_qsa.ops import checks, library
+from triton_qsa.ops import checks, compute
+from triton_qsa.problem import Scoring
 
 
 def select_blocks(
@@ -22,7 +23,7 @@ def select_blocks(
         int32 [rows, top_k], relative to the row's start, ascending, then -1. Ties go to the lower index.
     """
     checks.check_scoring(index_q, index_k, None, {"row_starts": row_starts, "row_ends": row_ends}, top_k)
-    return library.select_blocks(index_q, index_k, None, row_starts, row_ends, top_k, backend)
+    return compute.select_blocks(index_q, index_k, None, row_starts, row_ends, top_k, backend)
 
 
 def select_paged_blocks(
@@ -44,7 +45,16 @@ def select_paged_blocks(
         lengths: [rows], in keys. One past the page table is cut there.
     """
     checks.check_scoring(index_q, index_k, page_table, {"request_ids": request_ids, "lengths": lengths}, top_k)
-    return library.select_blocks(index_q, index_k, page_table, request_ids, lengths, top_k, backend)
+    return compute.select_blocks(index_q, index_k, page_table, request_ids, lengths, top_k, backend)
+
+
+def explain_indexer(
+    index_q: Tensor, index_k: Tensor, top_k: int = 512, *, backend: str = "auto", page_table: Tensor | None = None
+) -> dispatch.Decision:
+    """As `explain`, for `select_blocks`, or with `page_table` for `select_paged_blocks`."""
+    checks.check_scoring(index_q, index_k, page_table, {}, top_k)
+    per_row = index_q.new_empty(len(index_q), dtype=torch.int32)
+    return compute.decide_selection(Scoring(index_q, index_k.squeeze(-2), page_table, per_row, per_row, top_k), backend)
 
 
 def warmup_indexer(
@@ -61,4 +71,5 @@ def warmup_indexer(
     index_dtypes = checks.check_index_dtypes(index_dtype)
     q = torch.empty(1, heads, dim, dtype=dtype, device=machine.default_device() if device is None else device)
     checks.check_scoring(q, q[:, :1], None, {}, top_k)
+    checks.check_selection_values(q, 1, top_k)
     dispatch.warm(q.device, dispatch.shape_of(heads, 1, dim, dtype, True), backend, index_dtypes, [top_k])

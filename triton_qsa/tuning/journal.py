@@ -11,12 +11,13 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 import torch
 
 from triton_qsa import kernels, machine
-from triton_qsa.files import lock, replace_file
+from triton_qsa.files import create, lock, replace_file
 from triton_qsa.key import Shape
 from triton_qsa.tuning import lookup
 from triton_qsa.tuning.table import Candidate, Result
@@ -43,8 +44,12 @@ class Journal:
     def __init__(self, device: torch.device, folder: Path) -> None:
         self.path = folder / "journals" / f"{lookup.stem(machine.stack(device))}-{_fingerprint(device)}.jsonl"
         self._results: dict[tuple[Shape, Candidate], dict[str, Result]] = defaultdict(dict)
-        with suppress(OSError):  # Then nothing has passed.
-            self._remember(self._read())
+        self.problem: str | None = None  # Why it can't be read, with the remedy. Nothing has passed then.
+        try:
+            with suppress(FileNotFoundError):
+                self._remember(self._read())
+        except OSError as error:
+            self.problem = f"the journal can't be read ({error}). Let this user read it, then restart"
 
     def _read(self) -> list[Record]:
         records = []
@@ -59,12 +64,19 @@ class Journal:
 
     def touch(self) -> None:
         """Raises now, and not after the work, if nothing can be recorded."""
-        with lock(self.path):
-            self.path.touch()
+        try:
+            with lock(self.path), self._open():
+                pass
+        except OSError as error:
+            raise lookup.unusable(error) from None
+
+    def _open(self) -> BinaryIO:
+        create(self.path)
+        return self.path.open("a+b")
 
     def add(self, shape: Shape, trial: str, result: Result) -> None:
         record = Record(shape, trial, result)
-        with lock(self.path), self.path.open("ab") as file:
+        with lock(self.path), self._open() as file:
             file.write(_line(record))
             file.flush()
             os.fsync(file.fileno())

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from platformdirs import user_cache_path
 
 from triton_qsa.files import lock
 from triton_qsa.kernels.config import SOCS_950, Config, default_config, default_for
+from triton_qsa.kernels.tiling import too_wide
 from triton_qsa.key import Key, Shape
 from triton_qsa.log import logger
 from triton_qsa.machine import Stack
@@ -38,6 +40,7 @@ class Suggestion(NamedTuple):
     source: str
     us: float | None = None
     faster_peers: tuple[str, ...] = ()
+    row_path: bool = False  # Whether it earned its place on the row path alone.
 
     @property
     def backend(self) -> str:
@@ -45,7 +48,26 @@ class Suggestion(NamedTuple):
 
 
 def user_folder() -> Path:
-    return Path(os.environ.get(VARIABLE, "").strip() or user_cache_path("triton_qsa")).expanduser()
+    """It may not exist yet. Raises an OSError, with the remedy, if this user has none or can't enter it."""
+    try:
+        folder = Path(os.environ.get(VARIABLE, "").strip() or user_cache_path("triton_qsa")).expanduser()
+        with suppress(FileNotFoundError):
+            os.stat(f"{folder}/.")
+    except (OSError, RuntimeError) as error:  # The second is for a user with no home.
+        raise unusable(error) from None
+    return folder
+
+
+def unusable(error: Exception) -> OSError:
+    return OSError(f"the tables folder can't be used ({error}). Set {VARIABLE} to a folder that this user can write to")
+
+
+def usable_folder() -> tuple[Path, None] | tuple[None, str]:
+    """The user's folder, or else why there is none. The ops run without it."""
+    try:
+        return user_folder(), None
+    except OSError as error:
+        return None, str(error)
 
 
 def slug(text: str) -> str:
@@ -126,7 +148,7 @@ def _tables(stack: Stack, folder: Path | None) -> tuple[tuple[str, Table], ...]:
     return tuple((name, table) for name, table in found if table)
 
 
-def table_names(stack: Stack, folder: Path) -> list[str]:
+def table_names(stack: Stack, folder: Path | None) -> list[str]:
     return [name for name, _ in _tables(stack, folder)]
 
 
@@ -138,7 +160,8 @@ def suggestions(key: Key, stack: Stack, folder: Path | None) -> Iterator[Suggest
             source = f"{name}, {entry.basis} at {entry.rows} rows"
             for result in entry.ranking:
                 faster |= {peer.backend: None for peer in entry.peers if peer.us and peer.us < (result.us or 0)}
-                yield Suggestion(result.candidate, source, result.us, tuple(faster))
+                row_path = bool(result.config and (not result.config.queries or too_wide(entry.width)))
+                yield Suggestion(result.candidate, source, result.us, tuple(faster), row_path)
     for candidate in (default_for(key.shape, stack.device_type), "cann", "torch"):
         yield Suggestion(candidate, DEFAULT, None, tuple(faster))
 

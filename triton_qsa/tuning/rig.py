@@ -1,4 +1,7 @@
-"""Runs candidates in worker processes, and writes every result into the journal at once."""
+"""Runs candidates in worker processes, and writes every result into the journal at once.
+
+A failure of the machine or the workload is no result. It stops the command, and nothing is recorded of it.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -9,15 +12,31 @@ import torch
 from triton_qsa import machine
 from triton_qsa.kernels.config import SORT_SIZES, Config
 from triton_qsa.key import Shape
+from triton_qsa.log import logger
 from triton_qsa.tuning import lookup, tasks
 from triton_qsa.tuning.journal import PROOF, Journal
-from triton_qsa.tuning.table import Candidate, Result
+from triton_qsa.tuning.table import BACKENDS, Candidate, Result
 from triton_qsa.tuning.tasks import Outcome
-from triton_qsa.tuning.trials import Trial, proving_trials
-from triton_qsa.tuning.worker import Worker, WorkerError
+from triton_qsa.tuning.trials import Trial, Window, proving_trials
+from triton_qsa.tuning.worker import MachineError, NoAnswerError, Worker, WorkerError
 
 PREPARING = 10  # Compiling, and building inputs, may take this many times a run's time limit.
 MAX_COMPILERS = 8  # Each holds a context on the device.
+HANG_SECONDS = 60  # No built-in trial takes this long, unless it hangs.
+HANG_FACTOR = 100  # Nor does any run take this many times another candidate's call.
+REMEDIES = {
+    MachineError: "free some memory or supply what else the machine lacks",
+    NoAnswerError: "raise --timeout",
+    WorkerError: "see that the device is idle and needs no reset",
+}
+
+
+def _stop(what: str, error: WorkerError, trial: Trial | None = None) -> OSError:
+    remedies = [REMEDIES[type(error)]]
+    if trial and isinstance(trial.source, Window) and trial.source.copies > 1:
+        remedies.insert(0, "lower --repeat")
+    remedy = ", or ".join(remedies).capitalize()
+    return OSError(f"a worker couldn't {what}: {error}. No candidate is blamed. {remedy}, and run the command again")
 
 
 class Rig:
@@ -39,11 +58,20 @@ class Rig:
         for worker in (self._runner, *self._compilers):
             worker.stop()
 
-    def _prepare(self, what: str, function: Any, *arguments: Any) -> Any:
+    def _prepare(self, what: str, function: Any, *trial: Trial) -> Any:
         try:
-            return self._runner.call(self._timeout * PREPARING, function, *arguments)
+            return self._runner.call(self._timeout * PREPARING, function, *trial)
         except WorkerError as error:
-            raise OSError(f"a worker couldn't {what}: {error}. Is the device busy, or in need of a reset?") from None
+            raise _stop(what, error, *trial) from None
+
+    def _blames_candidate(self, error: WorkerError, trial: Trial | None = None) -> bool:
+        """Running out of time counts as a hang only if the limit is known to be ample."""
+        if not isinstance(error, NoAnswerError):
+            return not isinstance(error, MachineError)
+        others = self.journal.results(trial.shape, str(trial)).values() if trial else ()
+        if any(other.us and other.us * HANG_FACTOR < self._timeout * 1e6 for other in others):
+            return True
+        return self._timeout >= HANG_SECONDS and not (trial and isinstance(trial.source, Window))
 
     def cores(self) -> int:
         return int(self._prepare("count the device's cores", tasks.cores))
@@ -64,6 +92,8 @@ class Rig:
                     worker.result()
                     self._compiled.add(build)
                 except WorkerError as error:
+                    if not self._blames_candidate(error):
+                        raise _stop(f"compile the kernels for {shape}", error) from None
                     faults[build[1]] = f"it doesn't compile: {error}"
         return faults
 
@@ -72,7 +102,14 @@ class Rig:
         try:
             outcome: Outcome | None = self._runner.call(self._timeout, tasks.run, trial, candidate, hopeless_us)
         except WorkerError as error:
-            return Outcome(fault=str(error))
+            if self._blames_candidate(error, trial):
+                return Outcome(fault=str(error))
+            if (name := Result.of(candidate).backend) in BACKENDS:
+                raise _stop(f"run {name} on {trial}", error, trial) from None
+            logger.warning(
+                "%s is left out of %s: %s", name, trial, error
+            )  # A peer may need far more memory than we do.
+            return None
         if outcome and outcome.fault:
             self._runner.stop()  # It may have written over the inputs.
         return outcome
@@ -85,13 +122,20 @@ class Rig:
 
     def prove(self, shape: Shape, configs: Sequence[Config], more: Iterable[Trial] = ()) -> None:
         """Records a pass or a fault for each configuration. `more` trials have records of their own."""
-        faults = self.compile(shape, configs, SORT_SIZES, int64=True)
+        left = list(configs)
+
+        def record(config: Config, fault: str | None) -> None:
+            left.remove(config)
+            self.journal.add(shape, PROOF, Result.of(config, fault=fault))
+
+        for config, fault in self.compile(shape, configs, SORT_SIZES, int64=True).items():
+            record(config, fault)
         for trial in proving_trials(shape, tiny=machine.interpreting()):
-            for config in (config for config in configs if config not in faults):
+            for config in tuple(left):
                 if (outcome := self._run(trial, config)) and outcome.fault:
-                    faults[config] = f"{trial}: {outcome.fault}"
+                    record(config, f"{trial}: {outcome.fault}")
         for trial in more:
-            for config in (config for config in configs if config not in faults):
+            for config in left:
                 self.run(trial, config)
-        for config in configs:
-            self.journal.add(shape, PROOF, Result.of(config, fault=faults.get(config)))
+        for config in tuple(left):
+            record(config, None)

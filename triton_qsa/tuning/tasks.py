@@ -41,6 +41,11 @@ def cores() -> int:
 def build(shape: Shape, config: Config, top_k: int, int64: bool) -> None:
     """Fills Triton's cache on disk, and launches nothing."""
     device = machine.default_device()
+    try:
+        cores()
+        torch.zeros(1, device=device)
+    except Exception as error:  # No configuration is to blame for it.
+        raise OSError(f"the device can't be used: {error}") from None
     with import_module("triton_qsa.kernels.target").compiling_only():
         for index_dtypes in [USUAL_INDEX_DTYPES] + [(torch.int64,) * 4] * int64:
             triton.warmup(shape, device, config, index_dtypes, [top_k])

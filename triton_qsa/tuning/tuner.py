@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from math import inf
 
+import torch
+
 from triton_qsa import dispatch, machine
 from triton_qsa.bench.contenders import peers
 from triton_qsa.kernels.config import SORT_SIZES, Config, sort_size
@@ -16,6 +18,12 @@ from triton_qsa.tuning.trials import Trial
 
 HOPELESS = 1.5  # Times the best configuration's time. A slower candidate isn't timed in full.
 RUNNERS_UP = 3  # Configurations. Other backends are always listed.
+
+
+def declined(backend: str, device: torch.device, trial: Trial) -> str | None:
+    """Why a backend doesn't take a trial. Running it there would count as a failure."""
+    width = trial.top_k if trial.shape.indexer else 4 * trial.top_k + 3
+    return dispatch.BACKENDS[backend].decline(dispatch.typical(device, trial.key)._replace(width=width))
 
 
 class Tuner:
@@ -77,7 +85,7 @@ class Tuner:
         stack = self._rig.stack
         before = next(lookup.suggestions(key, stack, self._rig.folder)).candidate
         rivals: list[Candidate] = [before, self._search(key).base, *peers(stack.device_type, key.shape.indexer)]
-        if stack.device_type == "npu" and not dispatch.BACKENDS["cann"].decline(dispatch.typical(self._device, key)):
+        if stack.device_type == "npu" and not declined("cann", self._device, trial):
             rivals.append("cann")
         self._measure(trial, rivals)
         self.before[key] = self._journal.results(trial.shape, str(trial)).get(before)

@@ -1,7 +1,9 @@
 """A process that runs functions for its parent, so that a crash or a hang costs one call and nothing more."""
 
+import errno
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import time
@@ -16,15 +18,47 @@ from triton_qsa.log import logger
 MESSAGE_LIMIT = 600  # Characters. A compiler's error may quote a whole kernel.
 DYING_SECONDS = 30  # A process that is stuck in a driver may outlive SIGKILL.
 
+# Allocators raise a plain RuntimeError, as older torch-npu does, and a compiler reports only in words.
+_MACHINE_WORDS = re.compile(
+    "|".join(
+        (
+            "out of memory",  # Torch's allocators for an NPU and a GPU.
+            "can't allocate memory",  # Its allocator for the host.
+            "error code is 207001|Failed to (apply for|allocate) memory",  # CANN's runtime.
+            "bad_alloc|SIGKILL",  # A compiler.
+            *map(os.strerror, (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.EROFS, errno.EACCES)),
+        )
+    ),
+    re.IGNORECASE,
+)
+_SENT_SIGNALS = signal.SIGKILL, signal.SIGTERM, signal.SIGHUP  # Linux ends a process with the first for lack of memory.
+
 
 class WorkerError(Exception):
     """The call raised, died or hung."""
 
 
-def _describe(error: BaseException) -> str:
+class MachineError(WorkerError):
+    """The machine lacked memory, disk space or a tool, or something else ended the process."""
+
+
+class NoAnswerError(WorkerError):
+    """The call hung, or was too large for its time limit."""
+
+
+def _is_the_machines(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    own = isinstance(error, (MemoryError, OSError, ImportError)) or _MACHINE_WORDS.search(str(error))
+    return bool(own) or _is_the_machines(error.__cause__)
+
+
+def failure(error: Exception) -> WorkerError:
+    """What the parent gets for an error that the call raised."""
     text = " ".join(f"{type(error).__name__}: {error}".split())
     half = MESSAGE_LIMIT // 2
-    return text if len(text) <= MESSAGE_LIMIT else f"{text[:half]} ... {text[-half:]}"
+    text = text if len(text) <= MESSAGE_LIMIT else f"{text[:half]} ... {text[-half:]}"
+    return MachineError(text) if _is_the_machines(error) else WorkerError(text)
 
 
 def _die_with(parent: BaseProcess) -> None:
@@ -43,7 +77,7 @@ def _serve(pipe: Connection) -> None:
         except (EOFError, BrokenPipeError):
             return
         except Exception as error:
-            pipe.send((None, _describe(error)))
+            pipe.send((None, failure(error)))
 
 
 class Worker:
@@ -65,7 +99,8 @@ class Worker:
             self._pipe.send((function, arguments))
 
     def result(self) -> Any:
-        value, fault = None, f"it gave no answer in {self._seconds:g} s"
+        value = None
+        fault: WorkerError | None = NoAnswerError(f"it gave no answer in {self._seconds:g} s")
         try:
             if self._pipe.poll(max(self._deadline - time.monotonic(), 0)):
                 value, fault = self._pipe.recv()
@@ -73,10 +108,11 @@ class Worker:
             assert self._process
             self._process.join(DYING_SECONDS)
             code = self._process.exitcode or 0
-            fault = f"its process died: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}"
+            kind = MachineError if -code in _SENT_SIGNALS else WorkerError
+            fault = kind(f"its process died: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}")
         if fault:
             self.stop()
-            raise WorkerError(fault)
+            raise fault
         return value
 
     def call(self, seconds: float, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -91,3 +91,16 @@ def test_the_benchmark_can_call_sglangs_own(paged):
     rows = torch.tensor([0, 0, 1], dtype=torch.int32), torch.tensor([2500, 2501, 90])
     inputs = IndexInputs(*rows, Shape(4, 1, 128, indexer=True), 512, torch.device("cpu"), paged)
     assert inputs.mismatch(INDEXER_PEERS[SGLANGS_INDEXER](inputs)()) is None
+
+
+def test_rolling_back_to_cann_leaves_the_selection_and_its_warm_up(plugin, npu, monkeypatch, caplog):
+    caplog.set_level("INFO", "triton_qsa")
+    batches = ("EXTEND", (2600, 3)), ("DECODE", (2500, 1))
+    expected, warmed = [tokens(*batch) for batch in batches], []
+    monkeypatch.setattr("triton_qsa.dispatch.warm", lambda _, shape, *rest: warmed.append(shape.indexer))
+    monkeypatch.setattr("triton_qsa.ops.compute.decide_selection", None)
+    plugin("all", "cann")
+    assert all(map(torch.equal, (tokens(*batch) for batch in batches), expected))
+    assert warmed == [False]
+    assert caplog.text.count("leaves the selection to SGLang: TRITON_QSA_BACKEND is cann") == 1
+    assert "QSA kernels for prefill, decode (backend cann)" in caplog.text

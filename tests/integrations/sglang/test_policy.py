@@ -211,3 +211,21 @@ def test_a_layer_that_stores_no_kv_stays_on_a_gpu(plugin, problems, caplog, monk
     server.forward(server.batch("EXTEND", (0, 5)), save_kv_cache=False)
     (line,) = lines(caplog, "leaves")
     assert ("aren't in the pool" in line, problems, kernel[0].call_count) == (True, [], 1)
+
+
+def test_rolling_back_to_cann_leaves_a_graph_to_sglang(plugin, npu, sglangs_npu_calls, caplog):
+    passes((6, 1))
+    plugin("prefill,decode", "cann")
+    server = Server("npu")
+    assert right(server, PREFILL)
+    server.capture(1)
+    server.replay(server.batch(*DECODE))
+    assert (len(sys.modules["torch_npu"].calls), len(sglangs_npu_calls), npu.calls) == (1, 1, [])
+    assert len(lines(caplog, "can't serve a graph")) == 1
+
+
+def test_a_server_starts_and_serves_with_no_tables_folder(plugin, npu, monkeypatch, caplog):
+    monkeypatch.setenv("TRITON_QSA_TABLES", "~no-such-user/tables")
+    plugin("all", None)
+    assert right(Server("npu"), PREFILL)
+    assert (len(lines(caplog, "the tables folder can't be used")), npu.calls) == (1, [])

@@ -175,7 +175,7 @@ class Hooks:
         if not (shared and shared.metadata is metadata and shared.sizes == sizes):
             paging = layouts.paging(metadata, forward.batch, size, forward.own_rows, len(q)) if are_blocks else None
             width, page_table = forward.logical_indices.shape[1], paging.page_table if paging else None
-            case = dispatch.describe(q, k, v, width, page_table, invariant)
+            case = dispatch.describe(q, k, v, width, page_table, invariant, scale=scale or None)
             if metadata.is_cuda_graph:  # Whoever serves a capture must serve its warm-up too.
                 case = case._replace(capturing=True)
             ours = policy.takes(case, forward.part, forward.backend, bool(fragments))

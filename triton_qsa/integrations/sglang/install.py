@@ -4,6 +4,7 @@ import inspect
 from importlib import metadata
 from pkgutil import resolve_name
 
+from triton_qsa.integrations.sglang import policy
 from triton_qsa.integrations.sglang.switches import Switches
 
 SUPPORTED = "1.0.1"
@@ -58,6 +59,7 @@ def _mismatch(target: str, expected: str) -> str | None:
 
 def install(switches: Switches) -> None:
     versions = f"this is SGLang {metadata.version('sglang')}, and the plugin supports {SUPPORTED}"
+    switches = switches._replace(parts=policy.swapped_parts(switches))
     indexer_targets = INDEXER_TARGETS if "indexer" in switches.parts else {}
     for target, (_, parameters) in (TARGETS | indexer_targets).items():
         if fault := _mismatch(f"{PACKAGE}.{target}", parameters):

@@ -17,6 +17,14 @@ def stays(calls: str, reason: str, level: int = logging.WARNING) -> None:
     log_once(level, f"triton-qsa leaves {calls} to SGLang: {reason}")
 
 
+def swapped_parts(switches: Switches) -> tuple[str, ...]:
+    """Those asked for, less the indexer if the backend has none. SGLang's kernels are faster than plain torch."""
+    if "indexer" in switches.parts and dispatch.lacks_indexer("auto"):
+        stays("the selection", f"{dispatch.VARIABLE} is {dispatch.wanted('auto')}, which has attention only")
+        return switches.attention
+    return switches.parts
+
+
 def backend_for(switches: Switches, part: str, mode: Any, batch_invariant: bool) -> str | None:
     """The ops' `backend` for a forward mode, or None if that isn't swapped."""
     # A mixed batch decodes through prefill, so a row's bits are its own only if both have the same kernel.
@@ -47,6 +55,9 @@ def takes(case: Case, part: str, backend: str, folded: bool) -> bool:
         if reason := dispatch.BACKENDS["cann"].decline(case):
             stays(calls, reason)
         return not reason
+    if case.capturing and dispatch.wanted(backend) == "cann":
+        stays(calls, f"{dispatch.VARIABLE} is cann, which can't serve a graph")
+        return False
     decision = dispatch.decide(case, backend)
     if dispatch.wanted(backend) != "auto":
         return True

@@ -23,9 +23,10 @@ def announce(switches: Switches, device: torch.device) -> None:
     swapped = [f"{', '.join(switches.parts)} (backend {dispatch.wanted('auto')})"] if switches.parts else []
     if switches.native_prefill and "prefill" not in switches.parts:
         swapped.append("plain EXTEND (backend cann)")
-    tables = ", then ".join([*lookup.table_names(machine.stack(device), lookup.user_folder()), lookup.DEFAULT])
+    folder, _ = lookup.usable_folder()
+    tables = ", then ".join([*lookup.table_names(machine.stack(device), folder), lookup.DEFAULT])
     versions = f"triton-qsa {__version__} swaps SGLang {metadata.version('sglang')}'s"
-    log_once(logging.INFO, f"{versions} QSA kernels for {' and '.join(swapped)}; tuning: {tables}")
+    log_once(logging.INFO, f"{versions} QSA kernels for {' and '.join(swapped) or 'nothing'}; tuning: {tables}")
 
 
 def warm(switches: Switches, model: Any, profile: Any, device: torch.device) -> None:

@@ -1,0 +1,144 @@
+"""What the custom ops do. The types and shapes of their arguments have been checked.
+
+The attention ops return an output and an LSE, which means nothing unless it was asked for.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from triton_qsa import dispatch
+from triton_qsa.ops import checks, library
+from triton_qsa.problem import Blocks, Problem, Scoring, TokenSlots, new_result
+
+_SLOTS_AT_A_TIME = 2**22
+_NO_PAGE = 2**31 - 1  # Past every pool.
+
+
+def _validate(problem: Problem) -> None:
+    for rows in problem.row_chunks(_SLOTS_AT_A_TIME):
+        slots = problem.slots(rows)
+        for row, column in (slots >= problem.pool_slots).nonzero()[:1].tolist():
+            if isinstance(problem.selection, Blocks):
+                cause = f"needs a page that is outside page_table or past the cache's {len(problem.k_cache)} pages"
+            else:
+                cause = (
+                    f"of token_slots has slot {int(slots[row, column])}, past the cache's {problem.pool_slots} slots"
+                )
+            raise ValueError(f"row {rows.start + row} {cause}")
+
+
+def decide_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    selection: TokenSlots | Blocks,
+    softmax_scale: float | None,
+    backend: str,
+    batch_invariant: bool,
+) -> dispatch.Decision:
+    width, page_table, block_size = selection.width, None, 4
+    if isinstance(selection, Blocks):
+        page_table, block_size = selection.page_table, selection.block_size
+    checks.check_attention_values(q, k_cache.shape[:-2].numel(), width, block_size, softmax_scale)
+    case = dispatch.describe(q, k_cache, v_cache, width, page_table, batch_invariant, block_size, softmax_scale)
+    return dispatch.decide(case, backend)
+
+
+def decide_selection(scoring: Scoring, backend: str) -> dispatch.Decision:
+    checks.check_selection_values(scoring.q, scoring.longest, scoring.top_k)
+    return dispatch.decide(dispatch.describe_scoring(scoring), backend)
+
+
+def _attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    selection: TokenSlots | Blocks,
+    softmax_scale: float | None,
+    backend: str,
+    return_lse: bool,
+    validate: bool,
+    batch_invariant: bool,
+) -> tuple[Tensor, Tensor]:
+    decision = decide_attention(q, k_cache, v_cache, selection, softmax_scale, backend, batch_invariant)
+    if k_cache.ndim == 3:
+        k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
+    scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
+    problem = Problem(q, k_cache, v_cache, selection, scale, return_lse, batch_invariant)
+    if validate:
+        _validate(problem)
+
+    if selection.indices.numel() and q.numel() and k_cache.numel():
+        out, lse = dispatch.BACKENDS[decision.backend].run(problem, decision.config)
+    else:  # Nothing can be read, so every row is an edge row.
+        out, lse = new_result(q)
+        for rows in problem.row_chunks(_SLOTS_AT_A_TIME):
+            problem.settle_edge_rows(out[rows], lse[rows], problem.slots(rows))
+    return out, lse
+
+
+def attend_slots(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, token_slots: Tensor, *options: Any
+) -> tuple[Tensor, Tensor]:
+    return _attend(q, k_cache, v_cache, TokenSlots(token_slots), *options)
+
+
+def attend_blocks(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_indices: Tensor,
+    page_table: Tensor,
+    request_ids: Tensor,
+    positions: Tensor,
+    block_size: int,
+    *options: Any,
+) -> tuple[Tensor, Tensor]:
+    # Backends clamp their indices into these two, so each needs an element.
+    if block_indices.shape[1] == 0:
+        block_indices = block_indices.new_full((q.shape[0], 1), -1)
+    if page_table.numel() == 0:
+        page_table = page_table.new_full((1, 1), _NO_PAGE)
+    return _attend(q, k_cache, v_cache, Blocks(block_indices, page_table, request_ids, positions, block_size), *options)
+
+
+def select(
+    q: Tensor, keys: Tensor, page_table: Tensor | None, firsts: Tensor, lasts: Tensor, top_k: int, backend: str
+) -> Tensor:
+    scoring = Scoring(q, keys.squeeze(-2), page_table, firsts, lasts, top_k)
+    decision = decide_selection(scoring, backend)
+    if not (top_k and q.numel() and keys.numel() and (page_table is None or page_table.numel())):
+        return q.new_full((q.shape[0], top_k), -1, dtype=torch.int32)
+    selector: Any = dispatch.BACKENDS[decision.backend]
+    return selector.select(scoring, decision.config)
+
+
+def fake_selection(q: Tensor, _keys: Any, _table: Any, _firsts: Any, _lasts: Any, top_k: int, _backend: str) -> Tensor:
+    return q.new_empty((q.shape[0], top_k), dtype=torch.int32)
+
+
+def fake_attention(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return new_result(q)
+
+
+_Result = TypeVar("_Result")
+
+
+def _caller(op: Callable[..., _Result], kernel: Callable[..., _Result]) -> Callable[..., _Result]:
+    def call(q: Tensor, k: Tensor, v: Tensor | None, *rest: Any) -> _Result:
+        # Torch's dispatcher would more than double a call's Python, so it is used only when something is watching.
+        traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+        traced = traced or torch.autograd.profiler._is_profiler_enabled
+        gradient = q.requires_grad or k.requires_grad or (v is not None and v.requires_grad)
+        return (op if traced or gradient or type(q) is not Tensor or q.is_meta else kernel)(q, k, v, *rest)
+
+    return call
+
+
+sparse_attention = _caller(library.sparse_attention, attend_slots)
+block_sparse_attention = _caller(library.block_sparse_attention, attend_blocks)
+select_blocks = _caller(library.select_blocks, select)
