@@ -147,7 +147,7 @@ def _decide(case: Case, backend: str, *_environment: str | None) -> Decision:
     records = _records(case.device, *lookup.usable_folder())
     decision = _choose(case, backend, records)
     if records.problem:
-        log_once(logging.WARNING, f"The results of `check` and `tune` are left out: {records.problem}.")
+        log_once(logging.WARNING, f"The ops run, but {records.problem}.")
     elif records.folder and (absence := lookup.absence(machine.stack(case.device), records.folder)):
         log_once(logging.WARNING, absence)
     if decision.warning:

@@ -191,3 +191,24 @@ def test_the_command_that_a_warning_names_turns_the_kernels_on(tune, monkeypatch
     assert decision().backend != "triton"
     assert main(shlex.split(re.search("Run `triton-qsa (.*)`, then restart", caplog.text)[1])) == 0
     assert decision().backend == "triton"
+
+
+def test_deleting_the_table_and_running_check_drops_only_the_tuning(tune, npu):
+    def config():
+        restart()
+        return explain(*batch((48, 2), heads=(2, 1), top_k=2).as_slots()).config
+
+    npu.factors = {"segment=256": 0.5}
+    assert (main(tune), config().segment) == (0, 256)
+    lookup.user_path(machine.stack(DEVICE), lookup.user_folder()).unlink()
+    restart()
+    assert (main(["check", *OPTIONS]), config()) == (0, DEFAULT)
+
+
+def test_moving_a_damaged_table_away_lets_tune_run(tune, tmp_path):
+    path = lookup.user_path(machine.stack(DEVICE), lookup.user_folder())
+    path.write_text("{")
+    with pytest.raises(SystemExit, match="Mend it or move it away"):
+        main(tune)
+    path.rename(tmp_path / "damaged.json")
+    assert main(tune) == 0

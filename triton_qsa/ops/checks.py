@@ -53,13 +53,17 @@ def check_selection_values(q: Tensor, keys: int, top_k: int) -> None:
 
 
 def _check_limits(q: Tensor, pool: int, width: int) -> None:
-    for what, size, most in (
-        ("the rows times the heads", q.shape[0] * q.shape[1], MAX_INDEX - 1),
-        ("the cache's slots or keys", pool, MAX_INDEX - 1),
-        ("a row's slots or selected keys", width, MAX_WIDTH),
-    ):
-        if size > most:
-            raise ValueError(f"{what} may come to {most}, but come to {size}")
+    rows, heads, _ = q.shape
+    if rows * heads >= MAX_INDEX:
+        raise _over("the rows times the heads", rows * heads, MAX_INDEX - 1)
+    if pool >= MAX_INDEX:
+        raise _over("the cache's slots or keys", pool, MAX_INDEX - 1)
+    if width > MAX_WIDTH:
+        raise _over("a row's slots or selected keys", width, MAX_WIDTH)
+
+
+def _over(what: str, size: int, most: int) -> ValueError:
+    return ValueError(f"{what} may come to {most}, but come to {size}")
 
 
 def check_query_and_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, layouts: dict[int, str]) -> None:

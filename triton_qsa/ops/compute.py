@@ -72,7 +72,7 @@ def _attend(
     if validate:
         _validate(problem)
 
-    if selection.indices.numel() and q.numel() and k_cache.numel():
+    if selection.indices.numel() and k_cache.numel():
         out, lse = dispatch.BACKENDS[decision.backend].run(problem, decision.config)
     else:  # Nothing can be read, so every row is an edge row.
         out, lse = new_result(q)
