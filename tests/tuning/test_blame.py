@@ -4,6 +4,9 @@ import errno
 import re
 import shlex
 import signal
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -212,3 +215,12 @@ def test_moving_a_damaged_table_away_lets_tune_run(tune, tmp_path):
         main(tune)
     path.rename(tmp_path / "damaged.json")
     assert main(tune) == 0
+
+
+def test_a_run_that_is_a_little_slower_than_one_near_the_limit_is_no_hang(tune, npu, monkeypatch):
+    takes(monkeypatch, lambda _, candidate: 70 * (getattr(candidate, "segment", 0) == 256))
+    clock = SimpleNamespace(monotonic=partial(next, count(step=40)))  # Every other run takes 40 s.
+    monkeypatch.setattr("triton_qsa.tuning.rig.time", clock, raising=False)
+    with pytest.raises(SystemExit, match="Raise --timeout"):
+        main(tune)
+    assert faults() == {}

@@ -4,6 +4,8 @@ A failure of the machine or the workload is no result. It stops the command, and
 """
 
 import os
+import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,6 +26,7 @@ PREPARING = 10  # Compiling, and building inputs, may take this many times a run
 MAX_COMPILERS = 8  # Each holds a context on the device.
 HANG_SECONDS = 60  # No built-in trial takes this long, unless it hangs.
 HANG_FACTOR = 100  # Nor does any run take this many times another candidate's call.
+RUN_FACTOR = 10  # Or this many times a whole run of the same backend, which also checks the result.
 REMEDIES = {
     MachineError: "free some memory or supply what else the machine lacks",
     NoAnswerError: "raise --timeout",
@@ -50,6 +53,7 @@ class Rig:
         self._timeout = timeout
         self._runner, self._compilers = Worker(), [Worker() for _ in range(self.jobs)]
         self._compiled: set[tuple[Any, ...]] = set()
+        self._run_seconds: dict[tuple[Trial, str], list[float]] = defaultdict(list)  # By backend.
 
     def __enter__(self) -> "Rig":
         return self
@@ -64,10 +68,12 @@ class Rig:
         except WorkerError as error:
             raise _stop(what, error, *trial) from None
 
-    def _blames_candidate(self, error: WorkerError, trial: Trial | None = None) -> bool:
+    def _blames_candidate(self, error: WorkerError, trial: Trial | None = None, backend: str = "triton") -> bool:
         """Running out of time counts as a hang only if the limit is known to be ample."""
         if not isinstance(error, NoAnswerError):
             return not isinstance(error, MachineError)
+        if trial and min(self._run_seconds[trial, backend], default=0) * RUN_FACTOR > self._timeout:
+            return False
         others = self.journal.results(trial.shape, str(trial)).values() if trial else ()
         if any(other.us and other.us * HANG_FACTOR < self._timeout * 1e6 for other in others):
             return True
@@ -99,17 +105,19 @@ class Rig:
 
     def _run(self, trial: Trial, candidate: Candidate, hopeless_us: float | None = None) -> Outcome | None:
         self._prepare(f"build the inputs of {trial}", tasks.load, trial)
+        name, start = Result.of(candidate).backend, time.monotonic()
         try:
             outcome: Outcome | None = self._runner.call(self._timeout, tasks.run, trial, candidate, hopeless_us)
         except WorkerError as error:
-            if self._blames_candidate(error, trial):
+            if self._blames_candidate(error, trial, name):
                 return Outcome(fault=str(error))
-            if (name := Result.of(candidate).backend) in BACKENDS:
+            if name in BACKENDS:
                 raise _stop(f"run {name} on {trial}", error, trial) from None
             logger.warning(
                 "%s is left out of %s: %s", name, trial, error
             )  # A peer may need far more memory than we do.
             return None
+        self._run_seconds[trial, name].append(time.monotonic() - start)
         if outcome and outcome.fault:
             self._runner.stop()  # It may have written over the inputs.
         return outcome
