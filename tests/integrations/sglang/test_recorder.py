@@ -1,3 +1,7 @@
+from io import BytesIO
+from unittest.mock import Mock
+
+import numpy as np
 import pytest
 import torch
 
@@ -5,7 +9,9 @@ from tests.integrations.sglang.standin_server import Server
 from triton_qsa.backends.torch import run as torch_run
 from triton_qsa.bench.selections import read_windows
 from triton_qsa.cli import main
+from triton_qsa.files import lock
 from triton_qsa.integrations.sglang import recorder
+from triton_qsa.integrations.sglang.layouts import Paging
 
 
 def prefill(server, *requests, layers=1, **changes):
@@ -73,3 +79,59 @@ def test_a_full_disk_does_not_stop_the_server(start, monkeypatch, caplog):
     monkeypatch.setattr("os.fsync", full)
     prefill(start(), (3000, 16))
     assert "couldn't record selections" in caplog.text
+
+
+def archive(save=np.savez, **arrays):
+    save(content := BytesIO(), **arrays)
+    return content.getvalue()
+
+
+WINDOW = {"ctx8_blocks": [[1, 0]], "ctx8_positions": [7]}
+PACKED = archive(np.savez_compressed, **WINDOW)
+UNREADABLE = {
+    "emptied": b"",
+    "cut short": PACKED[:-30],
+    "overwritten": PACKED[:65] + bytes(20) + PACKED[85:],
+    "another program's arrays": archive(weights=[1.5]),
+    "a window without positions": archive(ctx9_blocks=[[1]]),
+    "an array that needs pickle": archive(**WINDOW, notes={"by": "me"}),
+}
+
+
+@pytest.mark.parametrize("damage", UNREADABLE)
+def test_a_file_damaged_while_serving_fails_no_request_and_is_left_as_it_is(start, tmp_path, caplog, damage):
+    server, path = start(), tmp_path / "own.npz"
+    path.write_bytes(UNREADABLE[damage])
+    prefill(server, (3000, 16), layers=8)
+    assert path.read_bytes() == UNREADABLE[damage]
+    (warning,) = (message for message in caplog.messages if "couldn't record" in message)
+    assert (str(path) in warning, "\n" in warning) == (True, False)
+
+    path.unlink()
+    prefill(server, (3000, 16), layers=7)
+    assert list(read_windows(path)) == ["ctx3016_layer0"]
+
+
+def offer(path, blocks):
+    paging = Paging(torch.zeros(1, 2, dtype=torch.int32), torch.zeros(16, dtype=torch.int32), torch.arange(100, 116))
+    recorder.Recorder(path).offer(blocks, paging, 64, 0)
+
+
+def test_a_failure_on_the_device_fails_no_request(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(torch.Tensor, "where", Mock(side_effect=torch.OutOfMemoryError("out of memory")))
+    offer(tmp_path / "own.npz", torch.zeros(16, 2, dtype=torch.int32))
+    assert "out of memory" in caplog.text
+
+
+def test_a_window_that_readers_would_refuse_is_not_added(tmp_path):
+    (tmp_path / "own.npz").write_bytes(PACKED)
+    offer(tmp_path / "own.npz", torch.full((16, 2), -1))
+    assert (tmp_path / "own.npz").read_bytes() == PACKED
+
+
+def test_a_lock_that_is_never_released_costs_only_the_window(start, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(recorder, "LOCK_SECONDS", 0)
+    server = start()
+    with lock(tmp_path / "own.npz"):
+        prefill(server, (3000, 16))
+    assert "could not be acquired" in caplog.text

@@ -1,23 +1,26 @@
 """Samples a server's block selections into a file that `bench`, `tune` and `tune.model` read."""
 
+import logging
 import re
 from collections import Counter
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from triton_qsa.bench.selections import read_windows
+from triton_qsa.bench.selections import read_arrays, windows_in
 from triton_qsa.files import lock, replace_file
 from triton_qsa.integrations.sglang.layouts import Paging
-from triton_qsa.log import logger
+from triton_qsa.log import log_once, logger
 
 WINDOW_ROWS = 512
 LEAST_ROWS = 16
 WINDOWS_PER_DOUBLING = 4  # Of the context.
 STRIDE = 7  # Calls from one sample to the next. It shares no factor with the models' numbers of QSA layers.
 ATTEMPTS = 16  # For each doubling.
+LOCK_SECONDS = 5  # The request waits meanwhile, and the holder may be a process that has stalled.
 
 
 def _doubling(context: int) -> int:
@@ -28,12 +31,25 @@ class Recorder:
     """It adds to the file, so ranks and restarts lose nothing of each other's."""
 
     def __init__(self, path: Path) -> None:
-        with lock(path):  # A file that can't take windows stops the server now.
-            if path.exists():
-                read_windows(path)
         self._path, self._calls = path, Counter[int]()
+        with lock(path):  # A file that can't take windows stops the server now.
+            self._read()
 
     def offer(self, blocks: Tensor, paging: Paging, page_size: int, layer_id: int) -> None:
+        """It never raises: no recording is worth a request."""
+        try:
+            self._sample(blocks, paging, page_size, layer_id)
+        except Exception as error:
+            log_once(logging.WARNING, f"triton-qsa couldn't record selections in {self._path}: {error}")
+
+    def _read(self) -> dict[str, Any]:
+        """All that the file holds. It raises unless that is a file of windows, so that no other is overwritten."""
+        if not self._path.exists():
+            return {}
+        windows_in(arrays := read_arrays(self._path), self._path)
+        return arrays
+
+    def _sample(self, blocks: Tensor, paging: Paging, page_size: int, layer_id: int) -> None:
         """It syncs with the host for a few calls, and then no more. Within the budget, there is nothing to record."""
         longest, budget = paging.page_table.shape[1] * page_size, 4 * blocks.shape[1]
         if longest <= budget or len(blocks) < LEAST_ROWS:
@@ -48,21 +64,18 @@ class Recorder:
         rows = (requests == requests[requests >= 0].mode().values).nonzero()[-WINDOW_ROWS:, 0].to(blocks.device)
         if len(rows) < LEAST_ROWS:
             return
-        blocks, positions = blocks[rows].cpu(), paging.positions[rows].cpu()
-        try:
-            self._add(blocks, positions.int(), layer_id)
-        except (OSError, ValueError) as error:
-            logger.warning("triton-qsa couldn't record selections in %s: %s", self._path, error)
+        self._add(blocks[rows].cpu(), paging.positions[rows].cpu().int(), layer_id)
 
     def _add(self, blocks: Tensor, positions: Tensor, layer_id: int) -> None:
         context = int(positions[-1]) + 1
-        with lock(self._path):
-            arrays = dict(np.load(BytesIO(self._path.read_bytes()))) if self._path.exists() else {}
+        with lock(self._path).acquire(LOCK_SECONDS):
+            arrays = self._read()
             held = [_doubling(int(found)) for found in re.findall(r"ctx(\d+)\S*_blocks", " ".join(arrays))]
             known = arrays.setdefault(f"ctx{context}_positions", positions.numpy())
             if held.count(_doubling(context)) >= WINDOWS_PER_DOUBLING or not np.array_equal(known, positions):
                 return
             arrays.setdefault(f"ctx{context}_layer{layer_id}_blocks", blocks.numpy())
+            windows_in(arrays, self._path)  # One bad window would make readers refuse them all.
             np.savez(content := BytesIO(), **arrays)
             replace_file(self._path, content.getvalue())
         logger.info("triton-qsa recorded layer %d at %d tokens in %s", layer_id, context, self._path)
