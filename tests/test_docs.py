@@ -15,6 +15,7 @@ from triton_qsa.tuning import table, trials
 
 # A small model stands for the docs' own, and the stand-in NPU's trials are small too.
 MODEL = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64}
+MODEL |= {"indexer_n_heads": 4, "indexer_head_dim": 64}
 
 # Commands that need an environment of their own, and what runs them.
 ELSEWHERE = {
@@ -51,7 +52,7 @@ def test_a_command_succeeds(command, request, monkeypatch, tmp_path):
     elif arguments[0] == "report":  # cli/test_report.py runs its steps.
         monkeypatch.setattr(report, "PROGRAM", ("echo",))
         monkeypatch.setattr(report, "WORKLOADS", ())
-    else:
+    elif arguments[0] != "info":
         request.getfixturevalue("npu")
         monkeypatch.setattr(trials, "LONG", Request(70, 3))
         arguments += ["--heads", "2,1", "--dim", "64"] * ("--model" not in arguments)

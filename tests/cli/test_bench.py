@@ -1,16 +1,23 @@
 import json
+import os
 import re
 import sys
+from contextlib import redirect_stderr, redirect_stdout
+from importlib import import_module
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from triton.runtime.jit import KernelInterface
 
+from tests.cli.models import save_model
+from tests.cli.pipes import closed_pipe
 from tests.support import DEVICE, batch
 from triton_qsa import reference, sparse_attention
 from triton_qsa.bench import contenders
+from triton_qsa.bench.catalogue import WORKLOADS, Request, Workload
 from triton_qsa.bench.indexer import IndexInputs, Unordered
 from triton_qsa.bench.measure import measure, planning_us
 from triton_qsa.bench.workloads import Inputs
@@ -21,7 +28,8 @@ QUICK = ["bench", "--heads", "3,1", "--runs", "2"]
 
 
 @pytest.fixture
-def window(tmp_path):
+def window(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "dispatch_overhead_us", lambda _: 1)
     path = tmp_path / "own.npz"
     np.savez(path, **{"[bold]ctx64_blocks": np.array([[3, 1], [0, 3]], np.int16), "ctx64_positions": [62, 63]})
     return path
@@ -45,13 +53,97 @@ def test_runs_a_users_selections_and_keeps_their_names_as_text(window, capsys):
     assert "[bold]ctx64 " in capsys.readouterr().out
 
 
-def test_a_wrong_contender_is_not_timed_and_a_missing_one_is_named(window, monkeypatch, capsys):
+def test_a_wrong_peer_is_not_timed_a_missing_one_is_named_and_neither_fails_the_run(window, monkeypatch, capsys):
     field = {"wrong": lambda inputs: lambda: inputs.batch.q, "absent": lambda _: __import__("no_such_peer")}
-    monkeypatch.setattr(bench, "contenders", lambda *_: field)
-    assert main([*QUICK, "--selections", str(window)]) == 1
+    monkeypatch.setitem(contenders.PEERS, DEVICE.type, field | {"broken": lambda _: [][0]})
+    assert main([*QUICK, "--selections", str(window)]) == 0
     report = capsys.readouterr().out
     assert "wrong failed: WrongResultError: the output is outside" in report
     assert "absent skipped: No module named 'no_such_peer'" in report
+    assert "broken failed: IndexError" in report
+
+
+@pytest.mark.parametrize("error", [RuntimeError, ValueError, ImportError])
+@pytest.mark.parametrize("name", ["triton block op", "triton select op", "packed CANN"])
+def test_any_failure_of_ours_fails_the_run(window, monkeypatch, capsys, name, error):
+    monkeypatch.setattr(bench, "contenders", lambda *_: {name: Mock(side_effect=error("broken"))})
+    assert main([*QUICK, "--selections", str(window)]) == 1
+    assert f"{name} failed: {error.__name__}: broken" in capsys.readouterr().out
+
+
+def test_the_block_op_is_skipped_for_single_slots(monkeypatch, capsys):
+    monkeypatch.setitem(WORKLOADS, "scattered", Workload((Request(99, 2),), "scattered"))
+    assert main([*QUICK, "--workload", "scattered"]) == 0
+    assert "block op skipped: it takes blocks" in capsys.readouterr().out
+
+
+def test_ctrl_c_keeps_the_records_in_every_output_and_a_kill_would_too(window, tmp_path, monkeypatch, capsys):
+    out, so_far = tmp_path / "out.json", []
+
+    def interrupt(_):
+        so_far.extend([capsys.readouterr().err, out.exists() and json.loads(out.read_text())])
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(contenders.PEERS, DEVICE.type, {"slow": interrupt})
+    assert main([*QUICK, "--selections", str(window), "--json", str(out), "--plot", str(tmp_path / "out.png")]) == 130
+    saved = json.loads(out.read_text())
+    assert [record["contender"].split(" ", 1)[1] for record in saved["records"][:2]] == ["block op", "token op"]
+    assert (saved["complete"], saved) == (False, so_far[1])
+    assert f"token op: {saved['records'][1]['p50_us']:.0f} us" in so_far[0]  # All that `report` sees of a killed step.
+    assert "token op" in capsys.readouterr().out
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_ctrl_c_before_any_record_leaves_an_earlier_file(window, tmp_path, monkeypatch):
+    (tmp_path / "out.json").write_text("earlier")
+    monkeypatch.setattr(bench, "measure", Mock(side_effect=KeyboardInterrupt))
+    assert main([*QUICK, "--selections", str(window), "--json", str(tmp_path / "out.json")]) == 130
+    assert (tmp_path / "out.json").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("buffering", [1, -1])
+def test_a_closed_pipe_costs_no_record(window, tmp_path, buffering):
+    files = "--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")
+    with closed_pipe(buffering) as out, closed_pipe(1) as err, redirect_stdout(out), redirect_stderr(err):
+        assert main([*QUICK, "--selections", str(window), *files]) == 0
+    saved = json.loads((tmp_path / "out.json").read_text())
+    assert (saved["complete"], saved["records"][1]["p50_us"] > 0) == (True, True)
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_json_sent_down_a_pipe_is_one_document(window):
+    reading, writing = os.pipe()
+    with open(reading) as reader:
+        with open(writing):
+            assert main([*QUICK, "--selections", str(window), "--json", f"/dev/fd/{writing}"]) == 0
+        assert json.load(reader)["complete"]
+
+
+def test_a_full_disk_costs_no_printed_record(window, capsys):
+    with pytest.raises(SystemExit, match="No space left on device"):
+        main([*QUICK, "--selections", str(window), "--json", "/dev/full"])
+    assert "token op" in capsys.readouterr().out
+
+
+def test_an_unknown_picture_format_is_refused_before_the_work(window, tmp_path, capsys):
+    with pytest.raises(SystemExit, match=r"out\.pgn must end in one of .*png"):
+        main([*QUICK, "--selections", str(window), "--plot", str(tmp_path / "out.pgn")])
+    assert capsys.readouterr().out == ""
+
+
+def test_a_models_heads_dimension_dtype_and_top_k_are_timed(tmp_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(bench, "measure", lambda *call: seen.append(call[1]) or measure(*call))
+    model = save_model(tmp_path, head_dim=64, dtype="float16", indexer_budget=64)
+    options = "--model", model, "--tp", "4", "--workload", "decode-1x1", "--json", str(tmp_path / "out.json")
+    assert main(["bench", "--runs", "1", *options]) == 0
+    index, *layers = dict.fromkeys(seen)
+    assert (index.paged[0].shape, index.paged[0].dtype, index.top_k) == ((1, 4, 128), torch.bfloat16, 16)
+    assert [(x.batch.q.shape, x.batch.q.dtype, x.batch.block_indices.shape) for x in layers] == [
+        ((1, heads, 64), torch.float16, (1, 16)) for heads in (6, 12)
+    ]
+    records = json.loads((tmp_path / "out.json").read_text())["records"]
+    assert {(r["dim"], r["dtype"], r["top_k"]) for r in records} == {(128, "bfloat16", 16), (64, "float16", 16)}
 
 
 @pytest.mark.parametrize(
@@ -63,6 +155,8 @@ def test_a_wrong_contender_is_not_timed_and_a_missing_one_is_named(window, monke
         ({"ctx8_blocks": [[1.5]], "ctx8_positions": [7]}, "must be integer"),
         ({"ctx8_blocks": [[1]], "ctx8_positions": [7, 8]}, r"not int64 \[1, 1\] and int64 \[2\]"),
         ({"ctx8_blocks": [[1]], "ctx8_positions": [-7]}, "must be from 0"),
+        ({"ctx8_blocks": [[-1]], "ctx8_positions": [7]}, r"bad\.npz: ctx8_blocks has nothing to attend to"),
+        ({"ctx8_blocks": [[1, 9]], "ctx8_positions": [6]}, r"bad\.npz: ctx8_blocks has nothing to attend to"),
     ],
 )
 def test_a_bad_selections_file_is_explained(tmp_path, arrays, message):
@@ -76,6 +170,18 @@ def test_a_file_that_is_no_archive_is_explained(tmp_path, content):
     (tmp_path / "bad.npz").write_bytes(content)
     with pytest.raises(SystemExit, match=r"bad\.npz is not an \.npz"):
         main([*QUICK, "--selections", str(tmp_path / "bad.npz")])
+
+
+def test_a_damaged_file_gets_one_line_from_each_command(window, monkeypatch, capsys):
+    window.write_bytes(window.read_bytes().replace(b"NUMPY", b"NUMPX"))
+    line = f"^triton-qsa: {re.escape(str(window))} is damaged.*$"
+    for command in "bench", "tune":
+        with pytest.raises(SystemExit, match=line):
+            main([command, "--selections", str(window)])
+    monkeypatch.setattr(sys, "argv", ["tune.model", "--selections", str(window)])
+    with pytest.raises(SystemExit, match=line):
+        import_module("tune.model").main()
+    assert capsys.readouterr().out == ""
 
 
 def _through_table(q, k, v, table, requests, positions):

@@ -7,6 +7,7 @@ import pytest
 import triton
 from triton.runtime.interpreter import InterpreterBuilder
 
+from tests.cli.models import save_model
 from tests.support import ON_CPU
 from triton_qsa.backends import torch as torch_backend
 from triton_qsa.bench.catalogue import Request
@@ -68,6 +69,23 @@ def test_info_names_versions_and_reasons(monkeypatch, capsys):
     assert re.search(r"Versions: triton-qsa \d.*, torch \d", report)
     assert "cann   not available: torch_npu can't be imported" in report
     assert "torch  available" in report
+    assert re.findall(r'"auto" for (.*?):', report) == [
+        "prefill with (24,2) heads of 256 in bfloat16, at a top_k of 512",
+        "prefill with the 4x128 indexer in bfloat16, at a top_k of 512",
+    ]
+
+
+def test_info_decides_for_a_models_own_shapes_and_top_k(npu, tmp_path, capsys):
+    model = save_model(tmp_path, head_dim=96, dtype="float16", indexer_n_heads=16, indexer_budget=16_384)
+    assert main(["info", "--model", model, "--tp", "4"]) == 0
+    _, *decisions = capsys.readouterr().out.split('"auto" for prefill with ')
+    assert [decision.partition(":")[0] for decision in decisions] == [
+        "(6,1) heads of 96 in float16, at a top_k of 4096",
+        "(12,1) heads of 96 in float16, at a top_k of 4096",
+        "the 16x128 indexer in bfloat16, at a top_k of 4096",
+    ]
+    assert "not triton: the head dimension is 96" in decisions[0]
+    assert "not triton: the indexer's kernels take a top_k of up to 2048" in decisions[2]
 
 
 @pytest.mark.skipif(not ON_CPU, reason="about a machine with no accelerator")
@@ -106,4 +124,4 @@ def test_help_imports_no_torch(command):
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
     assert "triton_qsa.cli" in imported
-    assert not imported & {"torch", "numpy", "triton", "rich"}
+    assert not imported & {"torch", "numpy", "triton", "rich", "huggingface_hub"}

@@ -1,5 +1,6 @@
 """`triton-qsa report`, over a stand-in for the other commands, and once over the real ones."""
 
+import json
 import os
 import re
 import signal
@@ -7,11 +8,14 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
-from tests.support import ON_CPU
+from tests.cli.models import QSA, save_in_hub_cache, save_model
+from tests.cli.pipes import closed_pipe
+from tests.support import ON_CPU, ROOT
 from triton_qsa.cli import main, report
 
 COMMANDS = """
@@ -58,6 +62,38 @@ def test_ctrl_c_keeps_what_there_was_and_ends_the_step(standin, monkeypatch):
     text = standin.read_text()
     assert (text.count("[passed; "), "bench" in text) == (2, False)
     assert_ends(re.search(r"\['probe'\] as (\d+)\n\[interrupted; ", text)[1])
+
+
+def test_a_closed_pipe_costs_no_step(standin):
+    with closed_pipe(-1) as out, redirect_stdout(out):
+        assert main(["report", str(standin)]) == 0
+    assert "4 of the 4 steps passed" in standin.read_text()
+
+
+def test_the_steps_get_the_model_and_its_path_is_masked(standin, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_model(tmp_path / "team x/check")
+    monkeypatch.setenv("ON_check", "print(open(sys.argv[sys.argv.index('--model') + 1]).read())")
+    assert main(["report", str(standin), "--model", "team x/check", "--tp", "4", "--dtype", "float16"]) == 0
+    text, model = standin.read_text(), "--model <model> --tp 4 --dtype float16"
+    steps = [f"info {model}", f"check --full {model}", "probe", f"bench {model} --workload serving"]
+    assert re.findall(r"\$ triton-qsa (.*)", text) == steps
+    assert (json.dumps(QSA) in text, "team x" in text) == (True, False)
+
+
+def test_a_hub_id_is_masked_too_and_the_reports_process_loads_no_torch(tmp_path):
+    program = """
+import sys
+from triton_qsa.cli import main, report
+report.PROGRAM, report.WORKLOADS = ("echo",), ()
+assert "huggingface_hub" not in sys.modules
+assert main(["report", "report.txt", "--model", "acme/Qwen4"]) == 0
+assert "torch" not in sys.modules
+"""
+    environment = os.environ | save_in_hub_cache(tmp_path / "hub", "acme/Qwen4") | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
+    text = (tmp_path / "report.txt").read_text()
+    assert ("\ninfo --model <model>\n" in text, "acme" in text) == (True, False)
 
 
 def test_a_file_that_exists_is_left_alone(standin):

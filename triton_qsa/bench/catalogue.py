@@ -2,11 +2,12 @@
 
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SHIPPED_SHAPES = ((24, 2), (12, 1), (6, 1), (3, 1), (16, 2), (8, 1), (4, 1), (2, 1))  # (query heads, KV heads)
 INDEXER_SHAPES = ((4, 128), (4, 256), (16, 256))  # (heads, dim)
 PAGE_SIZE = 64
+TOP_K = 512
 
 
 class Request(NamedTuple):
@@ -54,6 +55,17 @@ def new_file(text: str) -> Path:
     return Path(text)
 
 
+def selections_file(text: str) -> Path:
+    """Read before the work starts, so that every command refuses a bad file with the same one line."""
+    from triton_qsa.bench.selections import read_windows
+
+    try:
+        read_windows(Path(text))
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"triton-qsa: {error}") from None
+    return Path(text)
+
+
 def heads(text: str) -> tuple[int, int]:
     q_heads, kv_heads = map(positive, text.split(","))
     if q_heads % kv_heads:
@@ -66,8 +78,10 @@ def indexer(text: str) -> tuple[int, int]:
     return index_heads, dim
 
 
-def add_inputs(parser: ArgumentParser) -> None:
-    parser.add_argument(
+def add_inputs(parser: ArgumentParser) -> Any:
+    """Returns the group of --heads, for other ways to name the shapes."""
+    shapes = parser.add_mutually_exclusive_group()
+    shapes.add_argument(
         "--heads", nargs="+", type=heads, default=SHIPPED_SHAPES, metavar="Q,KV", help="default: the shipped shapes"
     )
     layer = "add the selection by these indexers, such as 4,128, and show a whole layer"
@@ -75,8 +89,9 @@ def add_inputs(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     names = f"of {', '.join(WORKLOADS)}; default: the first five"
     source.add_argument("--workload", nargs="+", choices=WORKLOADS, default=PREFILL_GRID, metavar="NAME", help=names)
-    source.add_argument("--selections", type=Path, metavar="FILE.npz", help="each window of selections in this file")
+    source.add_argument("--selections", type=selections_file, metavar="FILE.npz", help="each window in this file")
     parser.add_argument("--repeat", type=positive, default=1, metavar="N", help="put N copies of a window in one call")
     parser.add_argument("--seed", type=int, default=0, help="for the named workloads' selections")
     parser.add_argument("--json", type=new_file, metavar="FILE", help="write the records here")
     parser.add_argument("--plot", type=new_file, metavar="FILE", help="draw time against context (needs matplotlib)")
+    return shapes

@@ -19,11 +19,16 @@ from triton_qsa.kernels.config import SOCS_950
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
 Call = Callable[[], Any]
+PACKED_CANN = "packed CANN"
+
+
+class SingleSlotsError(ValueError):
+    """The only reason for which one of ours may be skipped."""
 
 
 def _blocks(inputs: Inputs) -> Batch:
     if inputs.scattered:
-        raise ValueError("it takes blocks, and these are single slots")
+        raise SingleSlotsError("it takes blocks, and these are single slots")
     return inputs.batch
 
 
@@ -131,11 +136,15 @@ def peers(device_type: str, indexer: bool) -> Mapping[str, Callable[[Any], Call]
     return {name: partial(_tried, prepare) for name, prepare in known.items()}
 
 
+def is_ours(name: str) -> bool:
+    return name.endswith(" op") or name == PACKED_CANN
+
+
 def contenders(device_type: str, indexer: bool = False) -> dict[str, Callable[[Any], Call]]:
     """Ours come first."""
     backend = "torch" if device_type == "cpu" else "triton"
     if indexer:
         return {f"{backend} select op": partial(IndexInputs.call, backend=backend), **peers(device_type, indexer)}
     ours = {f"{backend} block op": partial(_block_op, backend), f"{backend} token op": partial(_token_op, backend)}
-    cann = {"packed CANN": partial(_token_op, "cann")} if device_type == "npu" else {}
+    cann = {PACKED_CANN: partial(_token_op, "cann")} if device_type == "npu" else {}
     return {**ours, **cann, **peers(device_type, indexer)}

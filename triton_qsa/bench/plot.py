@@ -4,7 +4,14 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
+
+
+def check_format(path: Path) -> None:
+    endings = [f".{name}" for name in FigureCanvasBase.get_supported_filetypes()]
+    if path.suffix and path.suffix.lower() not in endings:
+        raise ValueError(f"{path} must end in one of {', '.join(endings)}")
 
 
 def plot(records: list[dict[str, Any]], time: str, title: str, path: Path) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_qsa import reference
-from triton_qsa.bench.catalogue import PAGE_SIZE, WORKLOADS, Request
+from triton_qsa.bench.catalogue import PAGE_SIZE, TOP_K, WORKLOADS, Request
 from triton_qsa.bench.selections import read_windows, select
 from triton_qsa.kernels.tiling import DRAFT_ROWS
 from triton_qsa.ops.attention import sparse_attention
@@ -114,15 +114,19 @@ def valid_slots(blocks: Blocks) -> int:
     return int(4 * ((blocks.indices >= 0) & (blocks.indices < length[:, None] // 4)).sum() + (length % 4).sum())
 
 
-def chosen_inputs(options: Namespace) -> Iterator[tuple[str, Blocks, bool]]:
-    """The name, the selection and whether it is to be scattered, for what `catalogue.add_inputs` parsed."""
+def chosen_inputs(options: Namespace, top_k: int = TOP_K) -> Iterator[tuple[str, Blocks, bool]]:
+    """The name, the selection and whether it is to be scattered, for what `catalogue.add_inputs` parsed.
+
+    A file's windows keep their own `top_k`.
+    """
     if options.selections:
         for name, (indices, positions) in read_windows(options.selections).items():
             yield name, page_window(indices, positions, options.repeat), False
         return
     for name in options.workload:
         requests, selections = WORKLOADS[name]
-        yield name, make_blocks(requests, shared=selections != "uniform", seed=options.seed), selections == "scattered"
+        blocks = make_blocks(requests, top_k=top_k, shared=selections != "uniform", seed=options.seed)
+        yield name, blocks, selections == "scattered"
 
 
 def scatter(token_slots: Tensor, pool_slots: int, seed: int = 0) -> Tensor:

@@ -4,22 +4,30 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
+from typing import Any
 
 from triton_qsa import __version__
-from triton_qsa.bench.catalogue import add_inputs, heads, indexer, new_file, positive, positive_float
+from triton_qsa.bench.catalogue import add_inputs, heads, indexer, new_file, positive, positive_float, selections_file
+from triton_qsa.cli.streams import outliving_readers
 
 INTERRUPTED = 130
+
+
+def add_model(parser: argparse.ArgumentParser, group: Any = None) -> None:
+    """`group` holds the options that --model excludes."""
+    model = "a model's folder, config.json or hub id, for its shapes, dtype and top_k"
+    (group or parser).add_argument("--model", metavar="MODEL", help=model)
+    parser.add_argument("--tp", type=positive, metavar="N", help="attention's tensor-parallel size (default: 1)")
+    dtype = "default: the model's, or bfloat16; a model's own indexer is always bfloat16"
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], help=dtype)
 
 
 def add_shapes(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--heads", nargs="+", type=heads, metavar="Q,KV", help="default: the shipped shapes")
-    source.add_argument("--model", type=Path, metavar="PATH", help="a model's folder or config.json, for its shape")
+    add_model(parser, source)
     parser.add_argument("--indexer", nargs="+", type=indexer, metavar="HEADS,DIM", help="default: the shipped ones")
-    parser.add_argument("--tp", type=positive, metavar="N", help="attention's tensor-parallel size (default: 1)")
     parser.add_argument("--dim", type=positive, metavar="N", help="the head dimension (default: the model's, or 256)")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16"], help="default: the model's, or bfloat16")
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
@@ -40,24 +48,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (check, tune):
         add_shapes(command)
         add_workers(command)
-    tune.add_argument("--selections", type=Path, metavar="FILE.npz", help="tune on your own selections")
+    tune.add_argument("--selections", type=selections_file, metavar="FILE.npz", help="tune on your own selections")
     tune.add_argument("--repeat", type=positive, default=1, metavar="N", help="put N copies of a window in one call")
     tune.add_argument("--minutes", type=positive_float, metavar="M", help="the time budget (default: 5 for each shape)")
     tune.add_argument("--fresh", action="store_true", help="forget these workloads' results, and measure anew")
     bench = commands.add_parser("bench", help="time the ops beside every peer that imports")
-    add_inputs(bench)
+    add_model(bench, add_inputs(bench))
     bench.add_argument("--runs", type=positive, default=20, metavar="N", help="timed calls of each (default: 20)")
-    commands.add_parser("info", help="print the device, the versions and the available backends")
+    add_model(commands.add_parser("info", help="print the device, the versions and the available backends"))
     commands.add_parser("probe", help="time the gather of one block, on which the modelled speed most depends")
     report = commands.add_parser("report", help="run info, check, probe and a short bench, into one file to send")
     report.add_argument("file", type=new_file, metavar="FILE", help="a text file that doesn't exist yet")
     report.add_argument("--minutes", type=positive_float, default=30, metavar="M", help="for each step (default: 30)")
+    add_model(report)
 
-    options = parser.parse_args(argv)
-    try:
-        return int(import_module(f"triton_qsa.cli.{options.command}").run(options))
-    except (ImportError, OSError, ValueError) as error:
-        raise SystemExit(f"triton-qsa: {error}") from None
-    except KeyboardInterrupt:
-        print("triton-qsa: interrupted.", "Run it again to resume." * (options.command == "tune"), file=sys.stderr)
-        return INTERRUPTED
+    options = argparse.Namespace(command=None, heads=None, indexer=None, dim=None)  # Not every command has these.
+    with outliving_readers():
+        try:
+            parser.parse_args(argv, options)
+            return int(import_module(f"triton_qsa.cli.{options.command}").run(options))
+        except (ImportError, OSError, ValueError) as error:
+            raise SystemExit(f"triton-qsa: {error}") from None
+        except KeyboardInterrupt:
+            print("triton-qsa: interrupted.", "Run it again to resume." * (options.command == "tune"), file=sys.stderr)
+            return INTERRUPTED

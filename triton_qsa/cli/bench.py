@@ -3,7 +3,9 @@
 import json
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import ExitStack
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,15 +14,18 @@ from rich.table import Table
 from rich.text import Text
 
 from triton_qsa import machine
-from triton_qsa.bench.contenders import contenders
+from triton_qsa.bench.contenders import SingleSlotsError, contenders, is_ours
 from triton_qsa.bench.indexer import IndexInputs
 from triton_qsa.bench.layer import print_layers
 from triton_qsa.bench.measure import dispatch_overhead_us, measure, planning_us
 from triton_qsa.bench.workloads import Inputs, chosen_inputs, fill_batch, is_decode, mean_context
 from triton_qsa.cli.info import print_stack
 from triton_qsa.key import Shape
+from triton_qsa.problem import Blocks
+from triton_qsa.tuning.shapes import chosen_shapes
 
 CPU_ROWS = 32
+PLOT = "triton_qsa.bench.plot"
 COLUMNS = {"p20_us": ("p20 us", ".0f"), "p50_us": ("p50 us", ".0f"), "p80_us": ("p80 us", ".0f"),
            "tflops": ("TFLOPS", ".3g"), "peak_mib": ("peak MiB", ".0f"), "tile_share": ("tiled", ".0%"),
            "ratio": ("x ours", ".2f")}  # fmt: skip
@@ -32,33 +37,41 @@ def _contest(inputs: Inputs | IndexInputs, runs: int) -> Iterator[dict[str, Any]
     for name, prepare in contenders(inputs.device.type, isinstance(inputs, IndexInputs)).items():
         try:
             record: dict[str, Any] = measure(prepare(inputs), inputs, runs)
-        except (ImportError, ValueError) as error:
-            yield {"contender": name, "skipped": str(error)}
         except Exception as error:
-            yield {"contender": name, "failed": f"{type(error).__name__}: {error}"}
+            if isinstance(error, SingleSlotsError if is_ours(name) else (ImportError, ValueError)):
+                yield {"contender": name, "skipped": str(error)}
+            else:
+                yield {"contender": name, "failed": f"{type(error).__name__}: {error}"}
         else:
             ours = ours or (record["p50_us"] if name.endswith(" op") else None)
             yield {"contender": name, **record, "ratio": ours and record["p50_us"] / ours}
 
 
-def _records(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    progress = Console(stderr=True, markup=False, highlight=False)
-    for name, blocks, scattered in chosen_inputs(options):
+def _inputs(blocks: Blocks, scattered: bool, shape: Shape, device: torch.device) -> Inputs | IndexInputs:
+    if shape.indexer:
+        paged = is_decode(len(blocks.positions), len(blocks.page_table))
+        return IndexInputs(blocks.request_ids, blocks.positions, shape, blocks.indices.shape[1], device, paged)
+    heads, dtype = (shape.q_heads, shape.kv_heads), getattr(torch, shape.dtype)
+    return Inputs(fill_batch(blocks, heads, shape.dim, dtype=dtype, device=device), scattered)
+
+
+def _records(options: Namespace, shapes: list[Shape], top_k: int, device: torch.device) -> Iterator[dict[str, Any]]:
+    """Each result is also shown as it comes, so that a log has it even if this process is killed."""
+    progress = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True, style="dim")
+    for name, blocks, scattered in chosen_inputs(options, top_k):
         if device.type == "cpu":
             last = {field: getattr(blocks, field)[-CPU_ROWS:] for field in ("indices", "request_ids", "positions")}
             blocks = blocks._replace(**last)
-        size = {"rows": len(blocks.positions), "context": mean_context(blocks)}
-        indexers = [Shape(heads, 1, dim, indexer=True) for heads, dim in options.indexer if not scattered]
-        for shape in (*indexers, *(Shape(*heads) for heads in options.heads)):
-            progress.print(f"Timing {name} at {shape.label}", style="dim")
-            inputs: Inputs | IndexInputs
-            if shape.indexer:
-                top_k, paged = blocks.indices.shape[1], is_decode(len(blocks.positions), len(blocks.page_table))
-                inputs = IndexInputs(blocks.request_ids, blocks.positions, shape, top_k, device, paged)
-            else:
-                inputs = Inputs(fill_batch(blocks, (shape.q_heads, shape.kv_heads), device=device), scattered)
-            case = {"workload": name, "shape": shape.label, "q_heads": shape.q_heads, "kv_heads": shape.kv_heads}
+        size = {"rows": len(blocks.positions), "context": mean_context(blocks), "top_k": blocks.indices.shape[1]}
+        indexers = [shape for shape in shapes if shape.indexer and not scattered]
+        for shape in (*indexers, *(shape for shape in shapes if not shape.indexer)):
+            progress.print(f"Timing {name} with {shape}, at a top_k of {size['top_k']}")
+            inputs = _inputs(blocks, scattered, shape, device)
+            case = {"workload": name, "shape": shape.label, "q_heads": shape.q_heads, "kv_heads": shape.kv_heads,
+                    "dim": shape.dim, "dtype": shape.dtype}  # fmt: skip
             for record in _contest(inputs, options.runs):
+                if "skipped" not in record:
+                    progress.print(f"  {record['contender']}:", record.get("failed") or f"{record['p50_us']:.0f} us")
                 if indexers and record["contender"] == "triton block op" and "p50_us" in record:
                     assert isinstance(inputs, Inputs)
                     record["planning_us"] = planning_us(inputs, options.runs)
@@ -74,10 +87,30 @@ def _print(records: list[dict[str, Any]]) -> None:
     for kind in ("skipped", "failed"):
         for line in dict.fromkeys(f"{r['contender']} {kind}: {r[kind]}" for r in records if kind in r):
             print(line)
+    timed = [record for record in records if "p50_us" in record]
+    selections, attentions = ([r for r in timed if r["contender"].endswith(op)] for op in ("select op", "block op"))
+    print_layers("measured", "p50_us", selections, attentions)
+
+
+def _publish(result: dict[str, Any], options: Namespace) -> None:
+    """The JSON, the tables, then the plot. One that fails costs no other."""
+    with ExitStack() as outputs:
+        if options.plot:
+            plot = import_module(PLOT).plot
+            outputs.callback(plot, result["records"], "p50_us", f"Measured on {result['device']}", options.plot)
+        outputs.callback(_print, result["records"])
+        if options.json:
+            _save(result, options.json)
+
+
+def _save(result: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(result, indent=1))
 
 
 def run(options: Namespace) -> int:
-    plot = options.plot and import_module("triton_qsa.bench.plot").plot  # A missing matplotlib fails before the work.
+    shapes, top_k = chosen_shapes(options)
+    if options.plot:
+        import_module(PLOT).check_format(options.plot)  # A missing matplotlib fails before the work, too.
     device = machine.default_device()
     if device.type != "cpu" and machine.interpreting():
         raise ValueError("TRITON_INTERPRET is set, and the interpreter's times mean nothing")
@@ -87,15 +120,16 @@ def run(options: Namespace) -> int:
     overhead = dispatch_overhead_us(device)
     print(f"A repeated call spends {overhead:.1f} us in Python outside its backend.")
 
-    records = list(_records(options, device))
-    _print(records)
-    timed = [record for record in records if "p50_us" in record]
-    selections, attentions = ([r for r in timed if r["contender"].endswith(op)] for op in ("select op", "block op"))
-    print_layers("measured", "p50_us", selections, attentions)
-    name = machine.device_name(device)
-    if options.json:
-        stack = {"device": name, "versions": machine.versions(device), "dispatch_us": overhead}
-        options.json.write_text(json.dumps({**stack, "records": records}, indent=1))
-    if plot:
-        plot(records, "p50_us", f"Measured on {name}", options.plot)
-    return int(any("failed" in record for record in records))
+    records: list[dict[str, Any]] = []
+    stack = {"device": machine.device_name(device), "versions": machine.versions(device), "dispatch_us": overhead}
+    result = {**stack, "complete": False, "records": records}
+    try:
+        for record in _records(options, shapes, top_k, device):
+            records.append(record)
+            if options.json and (options.json.is_file() or not options.json.exists()):  # A pipe takes one document.
+                _save(result, options.json)
+        result["complete"] = True
+    finally:
+        if records:
+            _publish(result, options)
+    return int(any("failed" in record and is_ours(record["contender"]) for record in records))

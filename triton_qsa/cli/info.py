@@ -10,14 +10,19 @@ import torch
 from torch.torch_version import TorchVersion
 
 from triton_qsa import dispatch, machine
+from triton_qsa.bench.catalogue import TOP_K
 from triton_qsa.key import Shape, key_of, selection_key
 from triton_qsa.problem import Case
 from triton_qsa.tuning import lookup
+from triton_qsa.tuning.shapes import chosen_shapes
 
 
-def typical_case(device: torch.device, shape: Shape) -> Case:
-    key = selection_key(shape, 8192, 512, 16_384, paged=False) if shape.indexer else key_of(shape, 8192, 2051, 65_536)
-    return dispatch.typical(device, key)
+def typical_case(device: torch.device, shape: Shape, top_k: int = TOP_K) -> Case:
+    if shape.indexer:
+        width, key = top_k, selection_key(shape, 8192, top_k, 16_384, paged=False)
+    else:
+        width, key = 4 * top_k + 3, key_of(shape, 8192, 4 * top_k + 3, 65_536)
+    return dispatch.typical(device, key)._replace(width=width)  # A key holds only the width's bucket.
 
 
 def unavailable(device: torch.device, shape: Shape) -> dict[str, str | None]:
@@ -56,10 +61,11 @@ def print_stack(device: torch.device) -> None:
 
 
 def run(options: Namespace) -> int:
+    shapes, top_k = chosen_shapes(options, heads=[(24, 2)], indexers=[(4, 128)])
     device = machine.default_device()
     print_stack(device)
     print(f"Host:     {platform.machine()}, Python {platform.python_version()}, NumPy {np.__version__}")
-    shape, stack = Shape(24, 2), machine.stack(device)
+    shape, stack = shapes[0], machine.stack(device)
     for name, path in (
         ("Table:   ", lookup.user_path(stack, lookup.user_folder())),
         ("Shipped: ", lookup.shipped_path(stack)),
@@ -73,9 +79,9 @@ def run(options: Namespace) -> int:
     for name, state in states.items():
         print(f"  {name:7}{state}")
     try:
-        print('"auto" for prefill at (24,2) heads:', dispatch.decide(typical_case(device, shape), "auto"))
-        indexer = typical_case(device, Shape(4, 1, 128, indexer=True))
-        print('"auto" for its selection by a 4x128 indexer:', dispatch.decide(indexer, "auto"))
+        for shape in shapes:
+            decision = dispatch.decide(typical_case(device, shape, top_k), "auto")
+            print(f'"auto" for prefill with {shape}, at a top_k of {top_k}: {decision}')
     except RuntimeError as error:
         raise SystemExit(f"triton-qsa: {error}") from None
     return 0

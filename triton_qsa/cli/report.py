@@ -10,9 +10,13 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TextIO
 
+from triton_qsa.tuning.model_config import find_config
+from triton_qsa.tuning.shapes import chosen_shapes
 from triton_qsa.tuning.worker import Worker, WorkerError
 
 PROGRAM = sys.executable, "-m", "triton_qsa"
@@ -23,8 +27,8 @@ COMMON_WORDS = "root", "localhost", "npu", "ascend", "triton", "torch", "cann"  
 PASSED = "passed"
 
 
-def anonymous(text: str) -> str:
-    """Without the home folder, and the user's and the host's names."""
+def anonymous(text: str, model: str | None = None) -> str:
+    """Without the home folder, the model's path, and the user's and the host's names."""
     homes, users = [os.environ.get("HOME", "")], [os.environ.get(name, "") for name in ("USER", "LOGNAME", "SUDO_USER")]
     with suppress(KeyError):  # A container may run as a user that it doesn't list.
         account = pwd.getpwuid(os.getuid())
@@ -33,6 +37,7 @@ def anonymous(text: str) -> str:
     masks = dict.fromkeys((host, host.partition(".")[0]), "<host>") | dict.fromkeys(users, "<user>")
     masks = {name: mask for name, mask in masks.items() if name.lower() not in COMMON_WORDS}
     masks |= {path.rstrip("/"): "~" for home in filter(None, homes) for path in (home, os.path.realpath(home))}
+    masks |= {model: "<model>"} if model else {}
     names = "|".join(map(re.escape, sorted(filter(None, masks), key=len, reverse=True)))
     return re.sub(rf"(?<![^\W_])({names})(?![^\W_])", lambda name: masks[name[0]], text)
 
@@ -44,15 +49,15 @@ def _execute(command: list[str], output: str) -> str:
     return f"died: {signal.strsignal(-status)}" if status < 0 else f"failed with status {status}" if status else PASSED
 
 
-def _write(report: TextIO, text: str) -> None:
-    masked = anonymous(text)
+def _write(report: TextIO, model: str | None, text: str) -> None:
+    masked = anonymous(text, model)
     for stream in (report, sys.stdout):
         print(masked, file=stream, flush=True)
 
 
-def _step(report: TextIO, seconds: float, *arguments: str) -> tuple[str, bool]:
+def _step(write: Callable[[str], None], seconds: float, *arguments: str) -> tuple[str, bool]:
     """What the command printed, and whether it passed."""
-    _write(report, f"$ triton-qsa {' '.join(arguments)}")
+    write(f"$ triton-qsa {' '.join(arguments)}")
     worker, verdict, start = Worker(), "interrupted", time.monotonic()
     with tempfile.NamedTemporaryFile() as output:
         try:
@@ -62,18 +67,25 @@ def _step(report: TextIO, seconds: float, *arguments: str) -> tuple[str, bool]:
         finally:
             worker.stop()
             text = output.read().decode(errors="replace")
-            _write(report, f"{text}[{verdict}; {time.monotonic() - start:.0f} s]\n")
+            write(f"{text}[{verdict}; {time.monotonic() - start:.0f} s]\n")
     return text, verdict == PASSED
 
 
 def run(options: Namespace) -> int:
     if os.path.lexists(options.file):
         raise ValueError(f"{options.file} exists, and hasn't been changed. Name another file, or move it away")
+    chosen_shapes(options)  # A bad model stops the report before there is a file.
+    # The steps get the whole path of config.json. That can be masked, and a name such as "." can't.
+    model = options.model and str(find_config(options.model).absolute())
+    given = {"--model": model, "--tp": options.tp, "--dtype": options.dtype}
+    own = [word for name, value in given.items() if value for word in (name, str(value))]
+    shapes = own if model else [*SHAPES, *own]
     with options.file.open("x", encoding="utf-8") as report:
-        stack, passed = _step(report, 60 * options.minutes, "info")
+        write, seconds = partial(_write, report, model), 60 * options.minutes
+        stack, passed = _step(write, seconds, "info", *own)
         full = () if re.search(r"^Device: +CPU$", stack, re.MULTILINE) else ("--full",)
-        steps = [("check", *full, *SHAPES), ("probe",), *(("bench", *SHAPES, "--workload", name) for name in WORKLOADS)]
-        passes = [passed, *(_step(report, 60 * options.minutes, *step)[1] for step in steps)]
-        _write(report, f"{sum(passes)} of the {len(passes)} steps passed.")
+        steps = [("check", *full, *shapes), ("probe",), *(("bench", *shapes, "--workload", name) for name in WORKLOADS)]
+        passes = [passed, *(_step(write, seconds, *step)[1] for step in steps)]
+        write(f"{sum(passes)} of the {len(passes)} steps passed.")
     print(f"The report is {options.file}. Nothing has been sent anywhere.")
     return int(not all(passes))
