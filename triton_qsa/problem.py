@@ -73,9 +73,9 @@ class Problem(NamedTuple):
     def slots(self, rows: slice) -> Tensor:
         return self.selection.slots(rows, self.k_cache.shape[1], self.k_cache.shape[0])
 
-    def row_chunks(self, elements: int, per_slot: int = 1) -> list[slice]:
-        """Cuts the rows so that each chunk's slots, times `per_slot`, number about `elements`."""
-        step = max(1, elements // max(1, self.selection.width * per_slot))
+    def row_chunks(self, elements: int) -> list[slice]:
+        """Cuts the rows so that each chunk's slots number about `elements`."""
+        step = max(1, elements // max(1, self.selection.width))
         return [slice(start, start + step) for start in range(0, self.q.shape[0], step)]
 
     def gather(self, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,7 +85,13 @@ class Problem(NamedTuple):
         return self.k_cache[index], self.v_cache[index]
 
     def settle_edge_rows(self, out: Tensor, lse: Tensor, slots: Tensor) -> None:
-        """Overwrites the rows with no slot (zero and -inf) and those with one past the pool (NaN)."""
+        """Overwrites the rows with no slot (zero and -inf) and those with one past the pool (NaN).
+
+        Any other infinite LSE is of scores that overflowed. It becomes NaN, or a merge would take its row as empty.
+        """
+        overflowed = lse.abs() == torch.inf
+        out.masked_fill_(overflowed[..., None], torch.nan)
+        lse.masked_fill_(overflowed, torch.nan)
         empty = (slots < 0).all(dim=1, keepdim=True)
         outside = (slots >= self.pool_slots).any(dim=1, keepdim=True)
         out.masked_fill_(empty[..., None], 0).masked_fill_(outside[..., None], torch.nan)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-ATOL = RTOL = 0.025
+ATOL = RTOL = 0.025  # The absolute part is for a V of standard normal values, and scales with V.
 MAX_RELATIVE_L2 = 0.008
 LSE_ATOL = 0.005
 
@@ -58,7 +58,7 @@ def attention(
                 heads = slice(kv_head * group, (kv_head + 1) * group)
                 scores = q[row, heads] @ k[:, kv_head].T * scale
                 out[row, heads] = scores.softmax(1) @ v[:, kv_head]
-                lse[row, heads] = scores.logsumexp(1)
+                lse[row, heads] = scores.logsumexp(1).nan_to_num(math.nan, math.nan, math.nan)
     return out, lse
 
 
@@ -85,14 +85,30 @@ def index_scores(index_q: Tensor, keys: Tensor) -> Tensor:
     return (keys[:, 0].cpu().double() @ index_q.cpu().double().T).relu().sum(1)
 
 
-def select(index_q: Tensor, index_k: Tensor, starts: list[int], ends: list[int], top_k: int) -> list[list[int]]:
-    """Each row's best keys. Only a range that fits `top_k` keeps a key whose score is NaN."""
+def select(
+    index_q: Tensor, index_k: Tensor, starts: list[int], ends: list[int], top_k: int, present: Tensor | None = None
+) -> list[list[int]]:
+    """Each row's best keys, of those that are `present`. Only a range that fits `top_k` keeps one that scores NaN."""
     rows, index_k = [], index_k.cpu().double()
     for query, start, end in zip(index_q, starts, ends, strict=True):
-        scores = index_scores(query, index_k[start : max(end, 0)] if start >= 0 else index_k[:0])
+        own = slice(start, max(end, 0)) if start >= 0 else slice(0)
+        scores = index_scores(query, index_k[own])
         chosen = torch.arange(len(scores))
         if len(scores) > top_k:
             chosen = scores.sort(descending=True, stable=True).indices
-            chosen = chosen[~scores[chosen].isnan()][:top_k]
+            chosen = chosen[~scores[chosen].isnan()]
+        chosen = (chosen if present is None else chosen[present[own][chosen]])[:top_k]
         rows.append(sorted(chosen.tolist()) + [-1] * (top_k - len(chosen)))
     return rows
+
+
+def select_paged(
+    index_q: Tensor, index_k: Tensor, page_table: Tensor, request_ids: list[int], lengths: list[int], top_k: int
+) -> list[list[int]]:
+    """The same, over the page table's lines laid end to end. A page outside the cache has no keys."""
+    table, page_size = page_table.cpu(), index_k.shape[1]
+    inside, room = (table >= 0) & (table < len(index_k)), table.shape[1] * page_size
+    starts = [request * room if 0 <= request < len(table) else -1 for request in request_ids]
+    ends = [start + min(length, room) for start, length in zip(starts, lengths, strict=True)]
+    keys = index_k.cpu()[table * inside].flatten(0, 2)
+    return select(index_q, keys, starts, ends, top_k, inside.repeat_interleave(page_size))

@@ -36,6 +36,15 @@ def test_an_empty_part_may_hold_anything_and_a_faulty_one_spreads():
     assert [x.isnan().flatten(1).all(1).tolist() for x in merge_attention(outputs, lses)] == [[1, 0, 0, 0, 0]] * 2
 
 
+@pytest.mark.parametrize("empty", [torch.inf, -torch.inf])
+def test_either_infinity_marks_an_empty_part(empty):
+    outputs = torch.ones(3, 1, 4), torch.full((3, 1, 4), torch.nan)
+    lses = torch.tensor([[0.5], [torch.inf], [torch.nan]]), torch.full((3, 1), empty)
+    out, lse = merge_attention(outputs, lses)
+    torch.testing.assert_close(out[:, 0, 0], torch.tensor([1, 0, torch.nan]), equal_nan=True)
+    torch.testing.assert_close(lse[:, 0], torch.tensor([0.5, -torch.inf, torch.nan]), equal_nan=True)
+
+
 def test_equal_parts_with_huge_scores_are_averaged():
     one, lse = torch.ones(1, 1, 4), torch.full((1, 1), 1e9)
     assert merge_attention([one, 3 * one], [lse, lse])[0].tolist() == [[[2] * 4]]

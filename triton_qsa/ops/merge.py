@@ -13,6 +13,7 @@ def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[
 
     Args:
         outputs: Each [rows, q_heads, dim]. Where its LSE is -inf, a part counts for nothing, whatever it holds.
+            The same goes for +inf, with which FlashAttention 2 marks an empty row. An LSE of NaN makes the row NaN.
         lses: Each fp32 [rows, q_heads], as `return_lse` gives it.
 
     Returns:
@@ -20,6 +21,7 @@ def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[
     """
     checks.check_parts(outputs, lses)
     stacked = torch.stack(tuple(lses))
+    stacked = stacked.masked_fill(stacked == torch.inf, -torch.inf)
     weights = stacked.softmax(0)  # Unlike exp(part - lse), these sum to 1 however large the scores are.
     merged = torch.zeros_like(outputs[0], dtype=torch.float32, memory_format=torch.contiguous_format)
     for output, weight, empty in zip(outputs, weights[..., None], stacked.isneginf()[..., None], strict=True):
