@@ -1,4 +1,4 @@
-"""The torch indexer's two ways. tests/ops/test_select.py holds the one that this machine takes to the contract."""
+"""The torch backend's chunks, and its indexer's two ways. tests/ops has the contract, on this machine's way."""
 
 from contextlib import nullcontext
 
@@ -6,9 +6,11 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.allocations import Allocations
+from tests.support import indices, tensors
 from triton_qsa import reference
 from triton_qsa.backends import torch as backend
-from triton_qsa.problem import Scoring
+from triton_qsa.problem import Problem, Scoring, TokenSlots
 
 CONFIG = backend.TorchConfig(2**14, 100)
 REQUESTS, LENGTHS = [2, 2, 0, 2, -1, 1, 1, 3], [240, 101, 17, 200, 50, 16, 9999, 50]
@@ -31,6 +33,42 @@ def test_both_ways_select_the_same(monkeypatch, paged, on_host):
     monkeypatch.setattr(backend, "_on_host", lambda _: on_host)
     call, expected = scoring(paged)
     assert backend.select(call, CONFIG).tolist() == expected
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_both_ways_pass_over_missing_pages(monkeypatch, on_host):
+    monkeypatch.setattr(backend, "_on_host", lambda _: on_host)
+    call, _ = scoring(paged=True)
+    call.page_table[:, ::2] = torch.tensor([[-1], [45], [-7]])
+    expected = reference.select_paged(call.q, call.keys[:, :, None], call.page_table, REQUESTS, LENGTHS, 16)
+    assert backend.select(call, CONFIG).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "width"),
+    [(64, (128, 1), 4), (2, (1024, 1), 300), (2, (512, 512), 4), (2, (4, 2), 2000)],
+    ids=["rows of many heads", "a large group", "many KV heads", "a wide row"],
+)
+def test_attentions_temporaries_are_bounded_for_every_shape(rows, heads, width):
+    q, k, v = tensors(rows, 40, heads)
+    slots = indices(torch.randint(40, (rows, width)))
+    slots[0, : width // 2] = -1
+    with Allocations() as allocations:
+        result = backend.run(Problem(q, k[:, None], v[:, None], TokenSlots(slots), 0.2, True), CONFIG)
+    assert max(allocations.sizes[2:]) <= 4 * CONFIG.chunk_elements  # After the output and the LSE.
+    assert not reference.mismatch(result, reference.attention(q, k, v, slots.tolist(), 0.2))
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize(("rows", "heads", "keys"), [(64, 64, 3), (1, 200, 300)])
+def test_the_indexers_temporaries_are_bounded_for_many_heads(monkeypatch, on_host, rows, heads, keys):
+    monkeypatch.setattr(backend, "_on_host", lambda _: on_host)
+    q, k = (torch.randint(-3, 4, size).bfloat16() for size in ((rows, heads, 64), (keys, 1, 64)))
+    call = Scoring(q, k[:, 0], None, torch.full((rows,), 0), torch.full((rows,), keys), 2)
+    with Allocations() as allocations:
+        out = backend.select(call, CONFIG)
+    assert max(allocations.sizes) <= 4 * CONFIG.chunk_elements
+    assert out.tolist() == reference.select(q, k, [0] * rows, [keys] * rows, 2)
 
 
 @pytest.mark.parametrize("paged", [False, True])

@@ -8,26 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tests.allocations import Allocations
 from tests.support import DEVICE, batch
 from triton_qsa import block_sparse_attention, dispatch, reference, select_blocks, select_paged_blocks, sparse_attention
 from triton_qsa.backends.cann import CannConfig
 from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.problem import Blocks, Problem
-
-
-class Allocations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.sizes = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        if not (op.is_view or op._schema.is_mutable):
-            self.sizes += [x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
-        return result
 
 
 def copies(count):
@@ -43,6 +30,14 @@ def test_ten_times_the_requests_take_ten_times_the_work_in_the_same_scratch(cann
         sizes.append(allocations.sizes[2:])  # After the output and the LSE.
     assert max(sizes[1]) <= 1.25 * max(sizes[0])  # What CANN packs varies with the selection.
     assert sum(sizes[1]) == pytest.approx(10 * sum(sizes[0]), rel=0.1)
+
+
+def test_canns_scratch_does_not_grow_with_rows_of_many_heads(cann_calls):
+    b = batch((20, 64), heads=(32, 1), top_k=1)
+    with Allocations() as allocations:
+        dispatch.BACKENDS["cann"].run(Problem(*b[:3], Blocks(*b[3:], 4), 0.1, True), CannConfig(chunk_heads=256))
+    assert len(cann_calls) == 64 * 32 // 256
+    assert max(allocations.sizes[2:]) <= 256 * 512 * 4
 
 
 @pytest.mark.interpreter

@@ -23,6 +23,7 @@ WIDTH_STEP = 64
 @dataclass(frozen=True)
 class CannConfig:
     chunk_slots: int = 2**21  # Rows x width in one call of the op.
+    chunk_heads: int = 2**17  # Rows x query heads in one.
     max_packed_slots: int = 262_144  # The longest cache that the embedding has been validated with.
 
 
@@ -50,7 +51,8 @@ def decline(case: Case) -> str | None:
 
 def run(problem: Problem, config: CannConfig) -> tuple[Tensor, Tensor]:
     out, lse = new_result(problem.q)
-    for rows in problem.row_chunks(config.chunk_slots):
+    most_rows = config.chunk_heads // problem.q.shape[1]
+    for rows in problem.row_chunks(min(config.chunk_slots, most_rows * problem.selection.width)):
         slots = problem.slots(rows)
         _attend(problem, config, problem.q[rows], slots, out[rows], lse[rows])
         problem.settle_edge_rows(out[rows], lse[rows], slots)

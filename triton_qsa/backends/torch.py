@@ -1,6 +1,8 @@
 """Attention and the indexer in plain torch and fp32, on any device, with no sync."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import ceil
 
 import torch
@@ -11,7 +13,7 @@ from triton_qsa.problem import Case, Problem, Scoring, new_result
 
 @dataclass(frozen=True)
 class TorchConfig:
-    chunk_elements: int = 2**23  # Of gathered K; V has as many. The indexer's products get half.
+    chunk_elements: int = 2**23  # Of queries, gathered K and scores together. The indexer gets half.
     chunk_keys: int = 8192
 
 
@@ -19,23 +21,45 @@ def decline(case: Case) -> str | None:
     return None
 
 
+def _cuts(size: int, step: int) -> list[slice]:
+    return [slice(start, start + max(step, 1)) for start in range(0, size, max(step, 1))]
+
+
 def run(problem: Problem, config: TorchConfig) -> tuple[Tensor, Tensor]:
+    """It cuts the rows. Where one row is too much, it also cuts the KV heads, the slots and the query heads."""
     kv_heads, dim = problem.k_cache.shape[2:]
     out, lse = new_result(problem.q)
+    q, grouped_out, grouped_lse = (x.unflatten(1, (kv_heads, -1)) for x in (problem.q, out, lse))
+    room, group = config.chunk_elements, q.shape[2]
+    heads = min(group, ceil(room / dim))
+    columns = min(problem.selection.width, ceil(room / (dim + heads)))
+    pairs = room // (columns * (dim + heads) + heads * dim)  # Of a row and a KV head.
     # A product's order of sums varies with its size.
-    elements = 1 if problem.batch_invariant else config.chunk_elements
-    for rows in problem.row_chunks(elements, per_slot=kv_heads * dim):
+    for rows in _cuts(len(q), 1 if problem.batch_invariant else pairs // kv_heads):
         slots = problem.slots(rows)
+        for kv, own in product(_cuts(kv_heads, pairs), _cuts(group, heads)):
+            part = problem._replace(k_cache=problem.k_cache[:, :, kv], v_cache=problem.v_cache[:, :, kv])
+            with torch.autocast(q.device.type, enabled=False):
+                result = _attend(part, q[rows, kv, own].float(), slots.split(columns, dim=1))
+            grouped_out[rows, kv, own], grouped_lse[rows, kv, own] = result
+        problem.settle_edge_rows(out[rows], lse[rows], slots)
+    return out, lse
+
+
+def _attend(problem: Problem, q: Tensor, pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """An online softmax of [rows, kv_heads, heads, dim] over pieces of the rows' slots."""
+    acc, total = torch.zeros_like(q), torch.zeros_like(q[..., :1])
+    peak = torch.full_like(total, torch.finfo(q.dtype).min)
+    for slots in pieces:
         padding = slots < 0
         k, v = (x.transpose(1, 2) for x in problem.gather(slots.clamp(0, problem.pool_slots - 1)))
         v.masked_fill_(padding[:, None, :, None], 0)  # A weight of zero would not silence a NaN.
-        q = problem.q[rows].unflatten(1, (kv_heads, -1))
-        with torch.autocast(q.device.type, enabled=False):
-            scores = (q.float() @ _dense_float(k).mT * problem.scale).masked_fill_(padding[:, None, None], -torch.inf)
-            out[rows] = (scores.softmax(-1) @ _dense_float(v)).flatten(1, 2)
-        lse[rows] = scores.logsumexp(-1).flatten(1)
-        problem.settle_edge_rows(out[rows], lse[rows], slots)
-    return out, lse
+        scores = (q @ _dense_float(k).mT).mul_(problem.scale).masked_fill_(padding[:, None, None], -torch.inf)
+        new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
+        weights, decay = scores.sub_(new_peak).exp_(), (peak - new_peak).exp_()
+        peak, total = new_peak, total * decay + weights.sum(-1, keepdim=True)
+        acc.mul_(decay).add_(weights @ _dense_float(v))
+    return acc.div_(total), (peak + total.log()).squeeze(-1)
 
 
 def select(scoring: Scoring, config: TorchConfig) -> Tensor:
@@ -49,9 +73,14 @@ def select(scoring: Scoring, config: TorchConfig) -> Tensor:
         return _select_in(range(longest), scoring, starts, lengths, config)
 
     ranks = torch.arange(top_k, dtype=torch.int32, device=q.device)
-    out = torch.where(ranks < lengths, ranks, -1)  # Right for a range that fits.
-    firsts_listed, sizes = firsts.flatten().tolist(), lengths.flatten().tolist()
-    for rows in _groups(firsts_listed, sizes, top_k, paged=table is not None):
+    out = torch.where(ranks < lengths, ranks, -1)  # Right for a range that fits, and lacks no page.
+    unsettled = lengths > top_k
+    if table is not None:
+        unbroken = _in_cache(scoring, table).cumprod(1).sum(1) * scoring.keys.shape[1]
+        unsettled |= lengths > unbroken[firsts.clamp(0, len(table) - 1)]
+    firsts_listed, sizes, todo = (x.flatten().tolist() for x in (firsts, lengths, unsettled.nonzero()[:, 0]))
+    most = config.chunk_elements // (q[0].numel() + top_k)  # A group's queries and results are copies.
+    for rows in _groups(todo, firsts_listed, sizes, most, paged=table is not None):
         first = firsts_listed[rows[0]]
         if table is None:
             span, pages = range(first, max(firsts_listed[row] + sizes[row] for row in rows)), None
@@ -62,12 +91,12 @@ def select(scoring: Scoring, config: TorchConfig) -> Tensor:
     return out
 
 
-def _groups(firsts: list[int], sizes: list[int], top_k: int, paged: bool) -> list[list[int]]:
-    """The rows that must be scored. A group's are of one request, or start in the first half of one's range."""
+def _groups(rows: list[int], firsts: list[int], sizes: list[int], most: int, paged: bool) -> list[list[int]]:
+    """A group has up to `most` rows, which are of one request, or start in the first half of one's range."""
     groups: list[list[int]] = []
     reach = 0
-    for row in sorted((row for row, size in enumerate(sizes) if size > top_k), key=firsts.__getitem__):
-        if firsts[row] >= reach:
+    for row in sorted(rows, key=firsts.__getitem__):
+        if firsts[row] >= reach or len(groups[-1]) >= most:
             groups.append([])
             reach = firsts[row] + (1 if paged else ceil(sizes[row] / 2))
         groups[-1].append(row)
@@ -82,32 +111,41 @@ def _select_in(span: range, scoring: Scoring, starts: Tensor, lengths: Tensor, c
     q, table, top_k = scoring.q, scoring.page_table, scoring.top_k
     out = q.new_empty((len(q), top_k), dtype=torch.int32)
     page_size = 1 if table is None else scoring.keys.shape[1]
-    chunk_keys = ceil(min(config.chunk_keys, len(span)) / page_size) * page_size
-    per_row = (chunk_keys + top_k) * max(q.shape[1], 4 if table is None or len(table) == 1 else q.shape[2])
-    step = max(config.chunk_elements // 2 // per_row, 1)
-    for rows in (slice(start, start + step) for start in range(0, len(q), step)):
+    room, (_, heads, dim) = config.chunk_elements // 2, q.shape
+    chunk_keys = ceil(min(config.chunk_keys, len(span), room / max(heads, dim)) / page_size) * page_size
+    per_row = (chunk_keys + top_k) * max(heads, 4 if table is None or len(table) == 1 else dim) + heads * dim
+    for rows in _cuts(len(q), room // per_row):
         best, indices = q.new_empty((len(q[rows]), 0), dtype=torch.float32), out[rows, :0]
         for first in span[::chunk_keys]:
             end = min(first + chunk_keys, span.stop)
+            keys, present = _keys(scoring, rows, first, end)
             with torch.autocast(q.device.type, enabled=False):
-                scores = (q[rows].float() @ _keys(scoring, rows, first, end).float().mT).relu_().sum(1)
+                scores = (q[rows].float() @ keys.float().mT).relu_().sum(1)
             own = torch.arange(first, end, dtype=torch.int32, device=q.device) - starts[rows]
             scores = torch.where(lengths[rows] <= top_k, 0, scores)
-            scores = torch.where((own >= 0) & (own < lengths[rows]) & (scores >= 0), scores, -1)
+            scores = torch.where((own >= 0) & (own < lengths[rows]) & (scores >= 0) & present, scores, -1)
             best, indices = _keep_best(torch.cat([best, scores], 1), torch.cat([indices, own], 1), top_k)
         out[rows] = indices
     return out
 
 
-def _keys(scoring: Scoring, rows: slice, first: int, end: int) -> Tensor:
-    """[end - first, dim] if the rows share them, or else [rows, end - first, dim]. `first` starts a page."""
+def _in_cache(scoring: Scoring, pages: Tensor) -> Tensor:
+    return (pages >= 0) & (pages < len(scoring.keys))
+
+
+def _keys(scoring: Scoring, rows: slice, first: int, end: int) -> tuple[Tensor, Tensor | bool]:
+    """[end - first, dim] if the rows share them, or else [rows, end - first, dim], and which are in the cache.
+
+    `first` starts a page.
+    """
     keys, table = scoring.keys, scoring.page_table
     if table is None:
-        return keys[first:end]
+        return keys[first:end], True
     pages = table[:, first // keys.shape[1] : ceil(end / keys.shape[1])]
     pages = pages[0] if len(table) == 1 else pages[scoring.firsts[rows].clamp(0, len(table) - 1)]
     gathered = keys.index_select(0, pages.clamp(0, len(keys) - 1).flatten())
-    return gathered.reshape(*pages.shape[:-1], -1, keys.shape[2])[..., : end - first, :]
+    present = _in_cache(scoring, pages)[..., None].expand(*pages.shape, keys.shape[1]).flatten(-2)
+    return gathered.reshape(*pages.shape[:-1], -1, keys.shape[2])[..., : end - first, :], present[..., : end - first]
 
 
 def _keep_best(scores: Tensor, indices: Tensor, top_k: int) -> tuple[Tensor, Tensor]:

@@ -40,7 +40,7 @@ def select_paged_blocks(
 
     Args:
         index_k: [pages, page_size, 1, dim].
-        page_table: [requests, pages]. A page outside the cache stands for the nearest one inside.
+        page_table: [requests, pages]. No key on a page outside the cache is selected.
         request_ids: [rows], each row's line of the page table. One outside it selects nothing.
         lengths: [rows], in keys. One past the page table is cut there.
     """

@@ -24,7 +24,7 @@ DTYPES = {
         ("bitwise_and bitwise_not bitwise_or", _ALL - _FLOATS),
         ("clamp floor_divide neg remainder rsub sort sub topk", _FLOATS | _INTEGERS),
         ("max", _ALL - {torch.int32}),
-        ("_softmax bmm linalg_vector_norm mean mm normal relu", _FLOATS),
+        ("_softmax abs bmm div exp linalg_vector_norm mean mm normal relu", _FLOATS),
     )
     for name in names.split()
 }
