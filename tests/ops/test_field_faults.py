@@ -3,11 +3,13 @@
 Those that concern launching and compiling are in kernels/test_launch.py and lowered/test_warmup.py.
 """
 
+import math
+
 import pytest
 import torch
 
 from tests.support import DEVICE, batch, indices, tensors
-from triton_qsa import block_sparse_attention, sparse_attention
+from triton_qsa import block_sparse_attention, merge_attention, reference, sparse_attention
 from triton_qsa.bench.workloads import Batch
 
 
@@ -61,6 +63,38 @@ def test_padding_does_not_turn_a_selected_inf_into_nan(run):
     v[9] = torch.inf
     out = sparse_attention(q, k, v, indices([[3, 9, -1]]), backend=run.backend)
     assert (out.isnan() if run.backend == "cann" else out.isposinf()).all()  # CANN's scores multiply V by zero.
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("key", "scale"), [(torch.inf, 1.0), (3e38, 1.0), (1e20, 1e20)], ids=["Inf", "sum", "scale"])
+def test_a_score_that_overflows_is_nan_even_after_a_merge(run, sign, key, scale):
+    """An LSE of either infinity would mark the row as empty."""
+    q, k, v = tensors(2, 8)
+    q[:], k[:4] = 1, sign * key
+    slots = indices([[0, 1, 2, 3], [4, 5, 6, 7]])
+    parts = [sparse_attention(q, k, v, own, scale, backend=run.backend, return_lse=True) for own in (slots, slots | 4)]
+    for result in (*parts[0], *merge_attention(*zip(*parts, strict=True))):
+        assert (result[0].isnan().all(), result[1].isfinite().all()) == (True, True)
+
+
+@pytest.mark.parametrize("core_count", [1, 8], ids=["whole", "split"])
+@pytest.mark.parametrize(("score", "place"), [(17.5, 0), (20, 0), (20, 1000)])
+def test_fp16_keeps_small_weights(run, cores, core_count, score, place):
+    if run.backend == "cann":
+        pytest.skip("how the op rounds its weights is its own")
+    cores(core_count)
+    q, k, v = (x.zero_() for x in tensors(1, 2048, (1, 1), dtype=torch.float16))
+    q[0, 0, 0], k[place, 0, 0], v[:] = 1, score, 1000
+    v[place] = 0
+    out = run.slots(q, k, v, indices(torch.arange(2048)[None]), 1.0, path="tile")
+    assert out[0, 0, 0].item() == pytest.approx(1000 / (1 + math.exp(score) / 2047), rel=0.002)
+
+
+def test_the_absolute_tolerance_scales_with_v(run):
+    q, k, v = tensors(2, 64)
+    slots = torch.arange(64).repeat(2, 1)
+    out = sparse_attention(q, k, v * 1024, indices(slots), backend=run.backend)
+    assert not reference.mismatch([out / 1024], reference.attention(q, k, v, slots.tolist()))
 
 
 def test_masked_lanes_stay_inside_the_pool(run):

@@ -116,20 +116,36 @@ def test_the_paged_form(selector, page_size, per_request):
     cache, table = integers(3 * width, page_size, 1, 64), indices(torch.randperm(3 * width).view(3, width))
     requests = [request for request in (2, 0, 1) for _ in range(per_request)]
     lengths = [base + row for base in (2100, 10, 300) for row in range(per_request)]
-    q = integers(len(requests), 4, 64)
-    out = select_paged_blocks(q, cache, table, indices(requests), indices(lengths), 24, backend=selector)
-    starts = [request * width * page_size for request in requests]
-    ends = [start + length for start, length in zip(starts, lengths, strict=True)]
-    assert out.tolist() == reference.select(q, cache[table].flatten(0, 2), starts, ends, 24)
+    check_paged(selector, integers(len(requests), 4, 64), cache, table, requests, lengths, 24)
+
+
+def check_paged(backend, q, cache, table, requests, lengths, top_k):
+    out = select_paged_blocks(q, cache, table, indices(requests), indices(lengths), top_k, backend=backend).tolist()
+    assert out == reference.select_paged(q, cache, table, requests, lengths, top_k)
+    return out
 
 
 def test_the_paged_forms_padding_and_outliers(selector):
-    cache, table, q = integers(4, 16, 1, 64), indices([[2, -1, 99], [1, 3, 0]], torch.int64), integers(5, 4, 64)
-    out = select_paged_blocks(
-        q, cache, table, indices([0, -1, 2, 1, 1]), indices([48, 9, 9, 999, -3]), 8, backend=selector
-    )
-    keys = cache[table.clamp(0, 3)].flatten(0, 2)
-    assert out.tolist() == reference.select(q, keys, [0, 0, 0, 48, 0], [48, 0, 0, 96, 0], 8)
+    cache, table = integers(4, 16, 1, 64), indices([[2, -1, 99], [1, 3, 0]], torch.int64)
+    check_paged(selector, integers(5, 4, 64), cache, table, [0, -1, 2, 1, 1], [48, 9, 9, 999, -3], 8)
+
+
+@pytest.mark.parametrize(("missing", "nearest"), [(-1, 0), (4, 3), (2**40, 3)])
+def test_a_page_outside_the_cache_does_not_score_as_another_requests(selector, missing, nearest):
+    q, cache = integers(1, 4, 64).abs(), torch.zeros(4, 16, 1, 64).to(DEVICE, torch.bfloat16)
+    cache[nearest], cache[2, :4] = 9, 1
+    table, present = indices([[1, missing, 2]], torch.int64), [*range(16), *range(32, 48)]
+    assert check_paged(selector, q, cache, table, [0], [48], 6) == [[0, 1, 32, 33, 34, 35]]
+    for top_k in 40, 48:  # Too few keys are left; the range fits.
+        assert check_paged(selector, q, cache, table, [0], [48], top_k) == [present + [-1] * (top_k - 32)]
+
+
+@pytest.mark.parametrize("page_size", [16, 48, 2560])
+def test_missing_pages_in_any_segment(selector, page_size):
+    width = 5200 // page_size + 1
+    cache, table = integers(2 * width, page_size, 1, 64), torch.randperm(2 * width).view(2, width)
+    table[0, 1::3], table[1, ::2] = -1, 2 * width
+    check_paged(selector, integers(4, 4, 64), cache, indices(table), [0, 0, 1, 1], [5200, 99, 5199, 100], 100)
 
 
 def test_what_the_kernels_decline_goes_to_torch_or_raises():

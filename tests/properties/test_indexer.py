@@ -50,7 +50,4 @@ def test_paged_keys(selector, seed, rows, requests, keys, page_size, top_k, data
     table, ids, lengths = (draw_indices(data.draw, x) for x in (table, ids, lengths))
     q, cache = draw_tensors(data.draw, rows, pages, page_size)
     out = select_paged_blocks(q, cache, table, ids, lengths, top_k, backend=selector)
-
-    starts = [request * room if 0 <= request < requests else -1 for request in ids.tolist()]
-    ends = [start + min(max(length, 0), room) for start, length in zip(starts, lengths.tolist(), strict=True)]
-    assert out.tolist() == reference.select(q, cache[table.clamp(0, pages - 1)].flatten(0, 2), starts, ends, top_k)
+    assert out.tolist() == reference.select_paged(q, cache, table, ids.tolist(), lengths.tolist(), top_k)

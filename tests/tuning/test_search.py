@@ -1,7 +1,8 @@
+import pytest
 from msgspec.structs import replace
 
-from triton_qsa.kernels.config import default_config
-from triton_qsa.key import Shape, key_of
+from triton_qsa.kernels.config import default_config, default_for
+from triton_qsa.key import Shape, key_of, selection_key
 from triton_qsa.tuning.search import Search, changes
 
 NPU, GPU = default_config(12, "npu"), default_config(12, "cuda")
@@ -16,6 +17,17 @@ def test_prefill_searches_tiles_thresholds_chunks_and_options():
     fields = {name for change in neighbours(8192, 65_536) for name in change}
     sizes = {"queries", "segment", "max_share", "max_context", "chunk_mib"}
     assert fields == sizes | {"multibuffer", "unit_flag", "sync_solver"}
+
+
+@pytest.mark.parametrize("line_3_2", [False, True])
+def test_what_the_3_2_line_miscompiles_is_not_tried_there(line_3_2):
+    indexer = Shape(4, 1, 128, indexer=True)
+    tried = []
+    for key in key_of(Shape(24, 2), 8192, 2051, None), selection_key(indexer, 8192, 512, 9000, paged=False):
+        base = default_for(key.shape, "npu")
+        tried += [changes(c, base) for c in Search(key, base, "npu", 20, line_3_2=line_3_2).untried({base: 1.0})]
+    assert [change in tried for change in ({"unit_flag": True}, {"step": 256})] == [not line_3_2] * 2
+    assert {"step": 64} in tried
 
 
 def test_what_launches_nothing_new_is_not_tried():

@@ -22,6 +22,7 @@ from triton_qsa.kernels.config import (
     Config,
     SelectConfig,
     TileConfig,
+    is_3_2,
 )
 from triton_qsa.kernels.warmup import warmup_problems, warmup_scorings
 from triton_qsa.key import Shape
@@ -61,7 +62,7 @@ def _unknown_soc(npu: torch.device) -> str | None:
     name, compiler = machine.device_name(npu), machine.stack(npu).triton
     if not name.startswith(SOCS_910 + SOCS_950):
         return f"the kernels order their cores as the 910B, the 910C and the 950 do, and this is an {name}"
-    if name.startswith(SOCS_950) and compiler.startswith("3.2."):
+    if name.startswith(SOCS_950) and is_3_2(compiler):
         return f"on an {name} the kernels need triton-ascend 3.6, and this is {compiler}"
     return None
 

@@ -38,5 +38,5 @@ def combine_kernel(
                 peak, total = new_peak, total * decay + tl.load(totals + source + head, head < heads, 1.0) * weight
             target = pair * group + start
             store_result(out + target * DIM, lse + target, acc, peak * scale, total, heads)
-            trusted = tl.where(trustworthy(acc, peak, total), trusted, 0)
+            trusted = tl.where(trustworthy(acc, peak, total, scale), trusted, 0)
         tl.store(done + pair + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))

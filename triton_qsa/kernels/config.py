@@ -1,9 +1,10 @@
 """The kernels' limits and tunable sizes. Importing this needs no Triton."""
 
 from functools import cache
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from triton_qsa.key import Shape
 
@@ -96,6 +97,22 @@ class SelectConfig(KernelConfig, frozen=True):
 
 
 Config = TileConfig | SelectConfig
+_Config = TypeVar("_Config", bound=Config)
+
+
+def is_3_2(triton: str) -> bool:
+    """Whether a version of triton-ascend is of the line that uses CANN's own AscendNPU-IR, 1.1 or 1.2."""
+    return triton.startswith("3.2.")
+
+
+def safe_on_3_2(config: _Config) -> _Config:
+    """Without what that line compiles into a hang or a wrong result, and reports success for.
+
+    With `unit_flag`, the store after a loop of under two products waits for a flag that nothing sets. With over 128
+    masked keys in a product, the library writes past its half of L0B.
+    """
+    changes = {"step": min(config.step, 128)} if isinstance(config, SelectConfig) else {}
+    return replace(config, unit_flag=config.unit_flag and None, **changes)
 
 
 def default_for(shape: Shape, device_type: str) -> Config:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from triton_qsa.kernels import target
 from triton_qsa.kernels.combine import combine_kernel
-from triton_qsa.kernels.config import STEP_TOKENS, TileConfig
+from triton_qsa.kernels.config import STEP_TOKENS, TileConfig, safe_on_3_2
 from triton_qsa.kernels.keys import block_keys_kernel, slot_keys_kernel
 from triton_qsa.kernels.prepare import SPAN, prepare_kernel
 from triton_qsa.kernels.row import row_kernel
@@ -20,6 +20,7 @@ from triton_qsa.problem import Blocks, Problem, new_result
 
 def attend(problem: Problem, config: TileConfig) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the LSE, and a flag per (row, KV head) that is set where the tile path served."""
+    config = safe_on_3_2(config) if target.LINE_3_2 else config
     out, lse = new_result(problem.q)
     done = out.new_empty((len(out), problem.k_cache.shape[2]), dtype=torch.int32)
     with target.launching_on(out.device):

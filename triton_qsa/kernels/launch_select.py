@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from triton_qsa.kernels import target
-from triton_qsa.kernels.config import PAGE_STEP, SelectConfig, sort_size
+from triton_qsa.kernels.config import PAGE_STEP, SelectConfig, safe_on_3_2, sort_size
 from triton_qsa.kernels.prepare import SPAN
 from triton_qsa.kernels.ranges import ranges_kernel
 from triton_qsa.kernels.select import STATE, join_kernel, select_kernel
@@ -47,6 +47,7 @@ def layout(scoring: Scoring, config: SelectConfig, cores: int) -> Layout:
 
 
 def select(scoring: Scoring, config: SelectConfig) -> Tensor:
+    config = safe_on_3_2(config) if target.LINE_3_2 else config
     q, keys, table, top_k = scoring.q.contiguous(), scoring.keys, scoring.page_table, scoring.top_k
     rows, heads, dim = q.shape
     cores = target.cores(q.device)

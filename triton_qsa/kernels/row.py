@@ -8,6 +8,7 @@ from triton_qsa.kernels.steps import (
     LOWEST,
     below,
     narrow,
+    round_weights,
     slot_offsets,
     softmax_step,
     store_result,
@@ -35,7 +36,7 @@ def _expand_blocks(
     page = narrow(tl.load(table + tl.maximum(tl.minimum(logical, table_width - 1), 0)))
     slots = tl.minimum(page, pool_slots // table_page_size) * table_page_size + token % table_page_size
     slots = tl.where(below(logical, table_width), tl.where(page == -1, -1, slots), HUGE_INDEX)
-    return tl.where(length > HUGE_INDEX, HUGE_INDEX, tl.where(selected, slots, -1))
+    return tl.maximum(tl.where(selected, slots, -1), tl.where(length > HUGE_INDEX, HUGE_INDEX, -1))
 
 
 @triton.jit
@@ -93,6 +94,7 @@ def row_kernel(
             acc = tl.zeros([HEADS, DIM], tl.float32)
             peak = tl.full([HEADS], LOWEST, tl.float32)
             total = tl.zeros([HEADS], tl.float32)
+            tally = tl.zeros([TOKENS], tl.float32)  # Of the slots that count. One past the pool makes it NaN.
             for start in range(0, columns, TOKENS):
                 column = start + tl.arange(0, TOKENS)
                 if page_table is not None:
@@ -105,17 +107,23 @@ def row_kernel(
                 # The first then counts for nothing, and the second makes the row NaN.
                 inside = below(slots, pool_slots)
                 valid = (slots != -1) & inside
+                tally += tl.where(valid, 1.0, tl.where(inside, 0.0, float("nan")))
                 slots = tl.where(valid, slots, 0)
                 k_at = slot_offsets(slots, page_size, k_page_gap, k_slot_stride) + kv_head * k_head_stride
                 v_at = slot_offsets(slots, page_size, v_page_gap, v_slot_stride) + kv_head * v_head_stride
                 keys = tl.load(k_cache + k_at[:, None] + strided(DIM, k_dim_stride)[None, :])
                 values = tl.load(v_cache + v_at[:, None] + strided(DIM, v_dim_stride)[None, :])
+                # Slot 0 may hold NaN, which must not reach the cube. Also, AscendNPU-IR 1.1 deletes a gather that
+                # feeds a product through nothing but a transpose.
+                keys = tl.where(valid[:, None], keys, tl.zeros_like(keys))
                 values = tl.where(valid[:, None], values, tl.zeros_like(values))
 
-                scores = tl.dot(queries, tl.trans(keys)) * scale
-                scores = tl.where(valid[None, :], scores, tl.where(inside, float("-inf"), float("nan"))[None, :])
+                scores = tl.where(valid[None, :], tl.dot(queries, tl.trans(keys)) * scale, float("-inf"))
                 weights, peak, total, decay = softmax_step(scores, peak, total, 1.0)
-                acc = acc * decay[:, None] + tl.dot(weights.to(values.dtype), values)
+                acc = acc * decay[:, None] + tl.dot(round_weights(weights, values.dtype), values)
 
+            # A row that has slots and no weight has scores that overflowed. It must not pass for an empty one.
+            count = tl.sum(tl.broadcast_to(tally[None, :], HEADS, TOKENS), 1)
+            total = tl.where((count > 0) & (total > 0), total, tl.where(count == 0, 0.0, float("nan")))
             target = pair * group + first_head
             store_result(out + target * DIM, lse + target, acc, peak, total, heads)

@@ -3,12 +3,14 @@
 import triton
 import triton.language as tl
 
+from triton_qsa.kernels.config import PAGE_STEP
 from triton_qsa.kernels.ranges import next_segment, share_segments
-from triton_qsa.kernels.steps import strided
+from triton_qsa.kernels.steps import below, narrow, strided
 from triton_qsa.kernels.target import VECTOR_CORES, fence, rendezvous, vector_core
 from triton_qsa.kernels.top_k import NO_FLOOR, PIECE, keep_best
 
 STATE = tl.constexpr(8)  # Copies of each number in a row's state. On Ascend, a scalar load may miss a recent store.
+RUN = tl.constexpr(PAGE_STEP)
 
 
 @triton.jit
@@ -45,7 +47,8 @@ def _multiply(
                     block += _relu(tl.dot(tl.load(q + (line * heads + head) * DIM + d, line < lines), tl.trans(keys)))
             else:
                 block = tl.dot(queries, tl.trans(keys))
-            tl.store(products + (key - first) + line * SEGMENT + column[None, :], block)
+            # The 3.2 line computes only the unmasked keys' columns, and a store of the others could wait for ever.
+            tl.store(products + (key - first) + line * SEGMENT + column[None, :], block, column[None, :] < end - key)
 
 
 @triton.jit
@@ -57,6 +60,28 @@ def _load_scores(scores: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl.
 def _sum_lines(products: tl.tensor, lines: tl.tensor, count: tl.tensor, SEGMENT: tl.constexpr) -> tl.tensor:
     scores = _relu(_load_scores(products, count, SEGMENT))
     for line in range(1, lines):
+        scores += _relu(tl.load(products + line * SEGMENT + tl.arange(0, SEGMENT)))
+    return scores
+
+
+@triton.jit
+def _sum_paged_lines(
+    products: tl.tensor, lines: tl.tensor, count: tl.tensor, first: tl.tensor,
+    page_table: tl.tensor, page_size: tl.tensor, pages: tl.tensor, SEGMENT: tl.constexpr,
+) -> tl.tensor:
+    """As `_sum_lines`, but with no lines a key scores 0. One on a page outside the cache scores NaN."""
+    RUNS: tl.constexpr = SEGMENT // RUN  # A page is a whole number of runs, and `first` starts one.
+    run = tl.arange(0, RUNS)
+    listed = (first + count - 1) // page_size - first // page_size + 1
+    page = narrow(tl.load(page_table + first // page_size + run, run < listed, -1))
+    by_page = tl.where((page != -1) & below(page, pages), 0.0, float("nan"))
+    # Ascend divides integers one by one. Cut to the segment, these sizes are small enough for floats.
+    each = tl.minimum(page_size // RUN, RUNS)
+    passed = each - tl.minimum((page_size - first % page_size) // RUN, RUNS)
+    by_run = tl.gather(by_page, (((run + passed).to(tl.float32) + 0.5) / each).to(tl.int32), 0)
+    scores = tl.reshape(tl.broadcast_to(by_run[:, None], RUNS, RUN), [SEGMENT])
+    scores = tl.where(tl.arange(0, SEGMENT) < count, scores, float("nan"))
+    for line in range(lines):
         scores += _relu(tl.load(products + line * SEGMENT + tl.arange(0, SEGMENT)))
     return scores
 
@@ -111,7 +136,7 @@ def _store_row(
     """The `count` that were kept, or else the first `unscored` keys, then padding."""
     place = tl.arange(0, PIECE)
     for start in range(0, top_k, PIECE):
-        listed, room = place.to(tl.float32) < (unscored - start).to(tl.float32), place < top_k - start
+        listed, room = place.to(tl.float32) < tl.cast(unscored - start, tl.float32), place < top_k - start
         kept = tl.load(indices + start + place, place < count - start, -1)
         tl.store(out + at + start + place, tl.where(listed, start + place, kept), room)
         if out_scores is not None:
@@ -163,18 +188,25 @@ def select_kernel(
                     slot = program * tile_rows + own
                     scores, indices = kept_scores + slot * KEPT, kept_indices + slot * KEPT
                     state = states + slot * 2 * STATE
-                    own_first = tl.maximum(start, old_first)
-                    new = tl.where(end - start > top_k, tl.minimum(end, old_end) - own_first, 0)
+                    fits = end - start <= top_k  # Then the cube has skipped it, and the first split lists it.
+                    unscored = tl.where(fits & (old_split == 0) & (old_left <= 0), end - start, 0)
+                    own_first = tl.where(fits, start, tl.maximum(start, old_first))
+                    new = tl.where(fits, 0, tl.minimum(end, old_end) - own_first)
+                    if page_table is not None:  # Even those keys must be on a page of the cache.
+                        new, unscored = new + unscored, 0
                     if old_age == 0:
                         _store_state(state, 0, NO_FLOOR)
                         fence()
                     if new > 0:
                         at = (program * 2 + (beat + 1) % 2) * bank + own * row_lines * SEGMENT + own_first - old_first
-                        _append(scores, indices, state, _sum_lines(products + at, row_lines, new, SEGMENT),
-                                own_first - start, new, top_k)
+                        if page_table is None:
+                            sums = _sum_lines(products + at, row_lines, new, SEGMENT)
+                        else:
+                            sums = _sum_paged_lines(products + at, tl.where(fits, 0, row_lines), new, own_first,
+                                                    page_table, page_size, pages, SEGMENT)
+                        _append(scores, indices, state, sums, own_first - start, new, top_k)
                     count = _thin_out(scores, indices, state, tl.where(old_left > 0, KEPT - top_k, top_k), top_k, KEPT)
                     if old_left <= 0:
-                        unscored = tl.where((end - start <= top_k) & (old_split == 0), end - start, 0)
                         _store_row(out, out_scores, (tl.cast(old_tile + own, tl.int64) * splits + old_split) * top_k,
                                    indices, scores, count, unscored, top_k)
 

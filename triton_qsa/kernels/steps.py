@@ -8,6 +8,7 @@ from triton_qsa.problem import MAX_INDEX
 
 HUGE_INDEX = tl.constexpr(MAX_INDEX)  # Past every pool and table that the backend accepts.
 LOWEST = tl.constexpr(-3.0e38)  # The running maximum starts finite, so that a masked score never meets inf - inf.
+FP16_LIFT = tl.constexpr(2.0**15)  # Times this, weights from 1 down to e^-20 are all normal numbers in FP16.
 
 
 @triton.jit
@@ -65,12 +66,28 @@ def softmax_step(
 
 
 @triton.jit
+def round_weights(weights: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Weights of at most 1, as the operand of a product with V. `normalise` undoes the scaling."""
+    if dtype == tl.float16:
+        weights *= FP16_LIFT
+    return weights.to(dtype)
+
+
+@triton.jit
+def normalise(acc: tl.tensor, total: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The output, from the sum of rounded weights times V. With no weight at all, it is zero."""
+    if dtype == tl.float16:
+        total *= FP16_LIFT
+    return (acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None]).to(dtype)
+
+
+@triton.jit
 def store_result(
     out: tl.tensor, lse: tl.tensor, acc: tl.tensor, peak: tl.tensor, total: tl.tensor, heads: tl.tensor
 ) -> None:
     """Normalises and stores the first `heads` rows of `acc`. With no weight at all, that is zero and -inf."""
     head = tl.arange(0, acc.shape[0])
     d = tl.arange(0, acc.shape[1])
-    result = acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
-    tl.store(out + head[:, None] * acc.shape[1] + d[None, :], result.to(out.dtype.element_ty), head[:, None] < heads)
+    result = normalise(acc, total, out.dtype.element_ty)
+    tl.store(out + head[:, None] * acc.shape[1] + d[None, :], result, head[:, None] < heads)
     tl.store(lse + head, peak + tl.log(total), head < heads)

@@ -21,12 +21,14 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
-from triton_qsa.kernels.config import SOCS_950
+from triton_qsa.kernels.config import SOCS_950, is_3_2
 from triton_qsa.machine import interpreting
 
 _TARGET = None if interpreting() else triton.runtime.driver.active.get_current_target()
 ASCEND = _TARGET is not None and _TARGET.backend == "npu"
 _IS_950 = _TARGET is not None and str(_TARGET.arch).startswith(SOCS_950)
+
+LINE_3_2 = ASCEND and is_3_2(triton.__version__)
 
 # triton-ascend 3.2.0 keeps its extensions in `tl`, and can't address the second vector core.
 _HAS_EXTENSION = ASCEND and find_spec("triton.language.extra.cann") is not None
@@ -114,7 +116,7 @@ else:
     fence = rendezvous
 
 
-if ASCEND and triton.__version__.startswith("3.2."):  # 3.2.1 has the extension, and the same kind of compiler.
+if LINE_3_2:
 
     @triton.jit
     def prefix_sums(x: tl.tensor) -> tl.tensor:

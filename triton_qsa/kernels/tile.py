@@ -7,6 +7,7 @@ from triton_qsa.kernels.target import VECTOR_CORES, rendezvous, vector_core
 from triton_qsa.kernels.tile_stages import (
     STEP,
     accumulate,
+    clear_queries,
     expand_masks,
     finish,
     gather_blocks,
@@ -154,6 +155,8 @@ def tile_kernel(
                     row, count = _queries_of(to_gather, rows, tile_rows, kv_heads, segments)
                     gather_queries(packed_q + new * ROWS * DIM, q + row * q_row_stride + k_head * group * q_head_stride,
                                    count, group, q_row_stride, q_head_stride, HEADS, DIM)
+                    if beat < 2:  # Each bank's first use.
+                        clear_queries(packed_q + new * ROWS * DIM, count * group, ROWS, DIM)
                 if (to_finish != IDLE) & (accumulate_age == 0):  # The segment after it is another job's.
                     row, count = _queries_of(to_finish, rows, tile_rows, kv_heads, segments)
                     _all, share = split_union(tl.load(lengths + to_finish // segments // kv_heads), splits, SEGMENT)

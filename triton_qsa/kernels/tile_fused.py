@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.steps import LOWEST, slot_offsets, softmax_step, strided
+from triton_qsa.kernels.steps import LOWEST, normalise, round_weights, slot_offsets, softmax_step, strided
 from triton_qsa.kernels.tile_stages import STEP, split_union, trustworthy
 
 
@@ -52,15 +52,14 @@ def fused_tile_kernel(
         v = tl.load(values + slot_offsets(slots, page_size, v_page_gap, v_slot_stride)[:, None])
         scores = tl.where(selected, tl.dot(queries, tl.trans(k)), float("-inf"))
         weights, peak, total, decay = softmax_step(scores, peak, total, scale)
-        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None])
+        acc = tl.dot(round_weights(weights, v.dtype), v, acc * decay[:, None])
 
     result = (split * rows + first_row + query) * kv_heads * group + head
     if totals is None:
-        normalised = acc * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
-        tl.store(out + result[:, None] * DIM + d, normalised.to(out.dtype.element_ty), used[:, None])
+        tl.store(out + result[:, None] * DIM + d, normalise(acc, total, out.dtype.element_ty), used[:, None])
         tl.store(lse + result, peak * scale + tl.log(total), used)
         lane = tl.arange(0, LANES)
-        doubted = (query[None, :] == lane[:, None]) & ~trustworthy(acc, peak, total)[None, :]
+        doubted = (query[None, :] == lane[:, None]) & ~trustworthy(acc, peak, total, scale)[None, :]
         tl.store(done + (first_row + lane) * kv_heads + kv_head, 1 - tl.max(doubted.to(tl.int32), 1), lane < live)
     else:
         tl.store(out + result[:, None] * DIM + d, acc, used[:, None])

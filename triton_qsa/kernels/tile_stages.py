@@ -9,7 +9,17 @@ import triton
 import triton.language as tl
 
 from triton_qsa.kernels.config import STEP_TOKENS
-from triton_qsa.kernels.steps import LOWEST, below, shift_right, slot_offsets, softmax_step, store_result, strided, take
+from triton_qsa.kernels.steps import (
+    LOWEST,
+    below,
+    round_weights,
+    shift_right,
+    slot_offsets,
+    softmax_step,
+    store_result,
+    strided,
+    take,
+)
 from triton_qsa.kernels.target import VECTOR_CORES, vector_core
 
 STEP = tl.constexpr(STEP_TOKENS)
@@ -59,6 +69,15 @@ def gather_queries(
             first = tl.cast(query, tl.int64) * row_stride + tl.cast(head, tl.int64) * head_stride
             heads = tl.load(q + first + strided(HEADS, head_stride)[:, None] + tl.arange(0, DIM)[None, :], used)
             tl.store(packed + (query * group + head) * DIM + _grid(HEADS, DIM, DIM), heads, used)
+
+
+@triton.jit
+def clear_queries(packed: tl.tensor, used: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> None:
+    """Vector. Zeroes the rest of [ROWS, DIM]. The cube multiplies all of it, and may fault on NaN."""
+    CHUNK: tl.constexpr = 16
+    for row in range(used + vector_core() * CHUNK, ROWS, VECTOR_CORES * CHUNK):
+        zeros = tl.zeros([CHUNK, DIM], packed.dtype.element_ty)
+        tl.store(packed + row * DIM + _grid(CHUNK, DIM, DIM), zeros, tl.arange(0, CHUNK)[:, None] < ROWS - row)
 
 
 @triton.jit
@@ -113,12 +132,14 @@ def score(
     """Cube. scores = Q K^T + one_hot bias. The second product spreads each query's mask over its heads."""
     queries = tl.load(q + _grid(ROWS, DIM, DIM))
     marks = tl.load(one_hot + _grid(ROWS, LANES, LANES))
-    for pair in range(0, _steps(blocks, SEGMENT), 2):
+    steps = _steps(blocks, SEGMENT)
+    for pair in range(0, steps, 2):
         for second in tl.static_range(2):  # Two buffers in L0C, so that one is written out while the other fills.
-            start = (pair + second) * STEP
-            keys = _load_step(k, pair + second, entries, page_size, page_gap, slot_stride, dim_stride, DIM)
-            masks = tl.dot(marks, tl.load(bias + start + _grid(LANES, STEP, SEGMENT)))
-            tl.store(scores + start + _grid(ROWS, STEP, SEGMENT), tl.dot(queries, tl.trans(keys), masks))
+            step = pair + second
+            if second == 0 or step < steps:
+                keys = _load_step(k, step, entries, page_size, page_gap, slot_stride, dim_stride, DIM)
+                masks = tl.dot(marks, tl.load(bias + step * STEP + _grid(LANES, STEP, SEGMENT)))
+                tl.store(scores + step * STEP + _grid(ROWS, STEP, SEGMENT), tl.dot(queries, tl.trans(keys), masks))
 
 
 @triton.jit
@@ -133,11 +154,13 @@ def weigh(
     CHUNK: tl.constexpr = ROWS * STEP // SEGMENT
     row = part * CHUNK + tl.arange(0, CHUNK)
     chunk = part * CHUNK * SEGMENT + _grid(CHUNK, SEGMENT, SEGMENT)
-    peak = tl.where(is_first, LOWEST, tl.gather(earlier_stats, row, 0))
-    total = tl.where(is_first, 0.0, tl.gather(earlier_stats, ROWS + row, 0))
+    if is_first:  # AscendNPU-IR 1.1 may mishandle a `tl.where` of vectors on a scalar condition.
+        peak, total = tl.full([CHUNK], LOWEST, tl.float32), tl.zeros([CHUNK], tl.float32)
+    else:
+        peak, total = tl.gather(earlier_stats, row, 0), tl.gather(earlier_stats, ROWS + row, 0)
     scored = tl.arange(0, SEGMENT)[None, :] < _steps(blocks, SEGMENT) * STEP
     p, peak, total, decay = softmax_step(tl.load(scores + chunk, scored, float("-inf")), peak, total, scale)
-    tl.store(weights + chunk, p.to(weights.dtype.element_ty))
+    tl.store(weights + chunk, round_weights(p, weights.dtype.element_ty))
     tl.store(stats + row, peak)
     tl.store(stats + ROWS + row, total)
     tl.store(stats + 2 * ROWS + row, decay)
@@ -174,9 +197,9 @@ def accumulate(
 
 
 @triton.jit
-def trustworthy(acc: tl.tensor, peak: tl.tensor, total: tl.tensor) -> tl.tensor:
+def trustworthy(acc: tl.tensor, peak: tl.tensor, total: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """False for a row that the plan left out, or that a neighbour's NaN or Inf reached through a weight of zero."""
-    return tl.abs(peak) + tl.abs(tl.sum(acc, 1)) + total < TRUSTED
+    return tl.abs(peak) + tl.abs(peak * scale) + tl.abs(tl.sum(acc, 1)) + total < TRUSTED
 
 
 @triton.jit
@@ -200,7 +223,7 @@ def finish(
             total = tl.load(stats + ROWS + row + head, head < heads, 1.0)
             if totals is None:
                 store_result(out + target * DIM, lse + target, values, peak * scale, total, heads)
-                trusted = tl.where(trustworthy(values, peak, total), trusted, 0)
+                trusted = tl.where(trustworthy(values, peak, total, scale), trusted, 0)
             else:
                 tl.store(out + target * DIM + _grid(HEADS, DIM, DIM), values, head[:, None] < heads)
                 tl.store(lse + target + head, peak, head < heads)

@@ -97,7 +97,7 @@ def union_kernel(
                 # The counts go down in memory: an address from a loop-carried vector is read one by one on Ascend.
                 unread = tl.load(counts + first_row + lane, lane < live, 0)
                 request = tl.min(tl.where(unread == 0, HUGE_INDEX, requests))
-                offer = tl.where(requests == request, unread, 0)
+                offer = unread if page_table is None else tl.where(requests == request, unread, 0)
                 to = at + length
 
                 count = tl.max(offer)

@@ -15,6 +15,7 @@ from triton_qsa.kernels.config import (
     Config,
     SelectConfig,
     TileConfig,
+    safe_on_3_2,
 )
 from triton_qsa.kernels.tiling import DRAFT_ROWS, padded_rows, tiling
 from triton_qsa.key import PAGED_SELECT_OP, Key
@@ -33,6 +34,7 @@ def axes(key: Key, device_type: str) -> dict[str, tuple[Any, ...]]:
     if device_type == "cuda":
         options = {"num_warps": (None, 4, 8), "num_stages": (None, 1, 3)}
     if key.shape.indexer:
+        options.pop("unit_flag", None)  # The compilers use no unit flag for a masked store.
         return {"segment": (8192, 4096, 2048), "lines": (16, 32, 64, 128), "step": (256, 128, 64), **options}
     full, half = (min(rows // key.shape.group, MAX_QUERIES) for rows in (MAX_TILE_ROWS, MAX_TILE_ROWS // 2))
     least = 1 if key.rows <= DRAFT_ROWS else DRAFT_ROWS  # Unless cores are idle, draft rows should share a gather.
@@ -68,6 +70,7 @@ class Search:
     device_type: str
     cores: int
     gpu_shared_kib: int = 0
+    line_3_2: bool = False  # Of triton-ascend.
 
     def ranked(self, times: Mapping[Candidate, float]) -> list[Candidate]:
         def cost(candidate: Candidate) -> float:
@@ -90,7 +93,7 @@ class Search:
 
     def _fits(self, config: Config) -> bool:
         shape = self.key.shape
-        if config.misfit(shape.group, self.device_type):
+        if config.misfit(shape.group, self.device_type) or (self.line_3_2 and safe_on_3_2(config) != config):
             return False
         if isinstance(config, SelectConfig):
             return True

@@ -8,7 +8,7 @@ import torch
 
 from triton_qsa import dispatch, machine
 from triton_qsa.bench.contenders import peers
-from triton_qsa.kernels.config import SORT_SIZES, Config, sort_size
+from triton_qsa.kernels.config import SORT_SIZES, Config, is_3_2, sort_size
 from triton_qsa.key import Key
 from triton_qsa.tuning import lookup
 from triton_qsa.tuning.rig import Rig
@@ -58,7 +58,8 @@ class Tuner:
     def _search(self, key: Key) -> Search:
         stack = self._rig.stack
         shared_kib = machine.shared_memory_kib(self._device) if stack.device_type == "cuda" else 0
-        return Search(key, lookup.first_config(key, stack), stack.device_type, self._cores, shared_kib)
+        line_3_2 = stack.device_type == "npu" and is_3_2(stack.triton)
+        return Search(key, lookup.first_config(key, stack), stack.device_type, self._cores, shared_kib, line_3_2)
 
     def _times(self, trial: Trial) -> dict[Candidate, float]:
         """Of the backends and configurations that have failed nowhere."""
