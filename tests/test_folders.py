@@ -114,6 +114,14 @@ def test_every_op_runs_with_one_warning(npu, no_folder, caplog):
     assert "Set TRITON_QSA_TABLES to a folder that this user can write to" in warning
 
 
+def test_info_still_tells_what_serves(npu, no_folder, capsys):
+    assert main(["info"]) == 0  # It imports what it needs while it still may.
+    capsys.readouterr()
+    with no_folder():
+        assert main(["info"]) == 0
+    assert "Table:    none: the tables folder can't be used" in capsys.readouterr().out
+
+
 def test_check_names_the_remedy_and_it_works(npu, no_folder, place, monkeypatch):
     monkeypatch.setattr("triton_qsa.cli.check.check_trials", lambda *_, **__: [])
     monkeypatch.setattr("triton_qsa.tuning.rig.Rig.compile", lambda *_, **__: {})

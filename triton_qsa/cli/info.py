@@ -4,25 +4,27 @@ import os
 import platform
 from argparse import Namespace
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
 from triton_qsa import dispatch, machine
-from triton_qsa.bench.catalogue import TOP_K
-from triton_qsa.key import Shape, key_of, selection_key
+from triton_qsa.backends import triton_cache
+from triton_qsa.bench.catalogue import PAGE_SIZE, TOP_K
+from triton_qsa.key import Shape, selection_key
 from triton_qsa.problem import Case
 from triton_qsa.tuning import lookup
 from triton_qsa.tuning.shapes import chosen_shapes
 
 
 def typical_case(device: torch.device, shape: Shape, top_k: int = TOP_K) -> Case:
-    if shape.indexer:
-        width, key = top_k, selection_key(shape, 8192, top_k, 16_384, paged=False)
-    else:
-        width, key = 4 * top_k + 3, key_of(shape, 8192, 4 * top_k + 3, 65_536)
-    return dispatch.typical(device, key)._replace(width=width)  # A key holds only the width's bucket.
+    if shape.indexer:  # A key holds only the width's bucket.
+        return dispatch.typical(device, selection_key(shape, 8192, top_k, 16_384, paged=False))._replace(width=top_k)
+    sizes = (8192, shape.q_heads, shape.dim), (1, PAGE_SIZE, shape.kv_heads, shape.dim), (1, 65_536 // PAGE_SIZE)
+    q, cache, table = (torch.empty(size, dtype=getattr(torch, shape.dtype), device="meta") for size in sizes)
+    return dispatch.describe(q, cache, cache, 4 * top_k + 3, table, False)._replace(device=device)
 
 
 def unavailable(device: torch.device, shape: Shape) -> dict[str, str | None]:
@@ -52,6 +54,8 @@ def device_or_interpreter() -> torch.device:
         os.environ["TRITON_INTERPRET"] = "1"
         if problem := _interpreter_problem():
             raise ImportError(f"torch sees no NPU or GPU, and Triton's interpreter can't stand in: {problem}")
+    else:
+        triton_cache.ensure()
     return device
 
 
@@ -60,17 +64,19 @@ def print_stack(device: torch.device) -> None:
     print("Versions:", ", ".join(f"{name} {version}" for name, version in machine.versions(device).items()))
 
 
+def _if_present(path: Path) -> str:
+    return str(path) if path.exists() else f"none (no {path})"
+
+
 def run(options: Namespace) -> int:
     shapes, top_k = chosen_shapes(options, heads=[(24, 2)], indexers=[(4, 128)])
     device = machine.default_device()
     print_stack(device)
     print(f"Host:     {platform.machine()}, Python {platform.python_version()}, NumPy {np.__version__}")
     shape, stack = shapes[0], machine.stack(device)
-    for name, path in (
-        ("Table:   ", lookup.user_path(stack, lookup.user_folder())),
-        ("Shipped: ", lookup.shipped_path(stack)),
-    ):
-        print(name, path if path.exists() else f"none (no {path})")
+    folder, problem = lookup.usable_folder()
+    print("Table:   ", _if_present(lookup.user_path(stack, folder)) if folder else f"none: {problem}")
+    print("Shipped: ", _if_present(lookup.shipped_path(stack)))
     states = {name: f"not available: {why}" if why else "available" for name, why in unavailable(device, shape).items()}
     if device.type == "cpu":
         why = _interpreter_problem()
