@@ -12,6 +12,8 @@ GPU := $(shell command -v nvidia-smi)
 # another Triton, they would make pip replace torch.
 extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
+packages = $(CURDIR)/$(1)/$(shell $(PYTHON) -c "import sys; print('lib/python%d.%d/site-packages' % sys.version_info[:2])")
+
 # What runs again on the lowered kernels.
 LOWERED_TESTS := tests/lowered tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
 
@@ -87,4 +89,15 @@ environments: .venv-sglang/ready .venv/ready .venv-3.2/ready .venv-gpu/ready
 	$(@D)/bin/pip install -q -e . hypothesis pytest -r $(SGLANG_TESTS)/requirements.txt
 	$(@D)/bin/pip install -q $(call extra,ascend)
 	$(@D)/bin/pip install -q --no-deps -r $(SGLANG_TESTS)/requirements-no-deps.txt
+	touch $@
+
+# Each of these has its own AscendNPU-IR, and sees the packages of the environment that it is made from.
+.venv-cann-9.0/ready .venv-cann-9.1/ready: .venv/ready
+.venv-3.2-cann-9.0/ready: .venv-3.2/ready
+.venv-cann-9.0/ready .venv-3.2-cann-9.0/ready: NPU_IR := 1.1.0
+.venv-cann-9.1/ready: NPU_IR := 1.2.0
+.venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --ignore-installed ascendnpu-ir==$(NPU_IR)
+	echo 'import site; site.addsitedir("$(call packages,$(<D))")' > '$(call packages,$(@D))/base.pth'
 	touch $@

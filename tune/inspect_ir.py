@@ -40,8 +40,12 @@ def faults(log: str) -> list[str]:
         if floats_in_memory or _elements(access) > LONGEST_SCALAR_LOOP:
             found.append(f"element-wise loop over {access['shape']}{access['type']} in {access['space']}")
     for copy in re.finditer(r"hivm\.hir\.(?:load|store) ins\(.*? : " + _MEMREF + r"(?P<rest>.*)", log):
-        if "f" in copy["type"] and _elements(copy) == 1 and "inserted-store" not in copy["rest"]:
+        # The compiler itself copies each scalar that a vector core extracts to a view of its workspace.
+        if "f" in copy["type"] and _elements(copy) == 1 and "outs(%view" not in copy["rest"]:
             found.append(f"element-wise copy of {copy['type']}")
+
+    if re.search(r"hivm\.hir\.vsel ins\([^:]*: i1,", log):  # The library takes a pointer there.
+        found.append("a select of vectors on a scalar condition")
 
     for name, body in re.findall(r"func\.func @(\w+_mix_ai[cv])\((.*?)\n  }", log, re.DOTALL):
         if not ("sync_block_set" in body and "sync_block_wait" in body):

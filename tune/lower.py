@@ -8,9 +8,8 @@ import argparse
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import chain, islice, product
-from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -27,14 +26,16 @@ from triton_qsa.kernels.config import (
     default_for,
 )
 from triton_qsa.kernels.warmup import warmup_problems, warmup_scorings
-from triton_qsa.key import Shape, key_of
+from triton_qsa.key import Shape
 from triton_qsa.machine import versions
 from triton_qsa.problem import Problem, Scoring
 from triton_qsa.tuning import lookup, table
-from triton_qsa.tuning.search import axes
 from tune import inspect_ir
+from tune.compiler import installed
+from tune.processes import in_new_processes
 from tune.schedule.rates import SOCS
 from tune.standin_device import CORES, GPU, Launch, standin_device, standin_stack
+from tune.variants import variants
 
 GPU_SHARED_BYTES = 227 * 1024
 INDEX_TYPES = (torch.int32, torch.int64)
@@ -62,7 +63,7 @@ def calls(soc: str, scope: str) -> Iterator[tuple[Problem, TileConfig]]:
     if scope == "shipped":
         return
     default = default_config(12, device_type)
-    yield from warm(Shape(12, 1), [replace(default, **{name: value}) for name, value in tuned_options()])
+    yield from warm(Shape(12, 1), [replace(default, **changes) for changes in variants(Shape(12, 1), singly=True)])
     all_index_types = list(product(INDEX_TYPES, repeat=4))
     for dim, dtype in product(DIMS, ("bfloat16", "float16")):
         for group in range(1, MAX_TILE_ROWS + 2):
@@ -90,14 +91,8 @@ def scorings(soc: str, scope: str) -> Iterator[tuple[Scoring, Config]]:
     yield from warm(usual._replace(dim=256), top_k=2048)
     if scope == "all":
         yield from islice(warm(usual._replace(dim=64, dtype="float16"), index_type=torch.int64, top_k=1024), 1, 2)
-        for name, value in tuned_options():
-            yield from islice(warm(config=replace(default, **{name: value})), value is not None)
-
-
-def tuned_options() -> list[tuple[str, Any]]:
-    """Those that `triton-qsa tune` tries on Ascend. It can't see that one has cost a kernel its flags."""
-    fields = axes(key_of(Shape(12, 1), 1, 1, None), "npu")
-    return [(name, value) for name in COMPILER_OPTIONS["npu"] for value in fields[name]]
+        for changes in variants(usual, singly=True):
+            yield from islice(warm(config=replace(default, **changes)), 2)
 
 
 def shipped_configs(soc: str) -> dict[Shape, list[TileConfig]]:
@@ -167,14 +162,13 @@ def lower(soc: str, scope: str) -> tuple[int, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tune.lower", description=__doc__)
     parser.add_argument("--soc", nargs="+", choices=CORES, default=["Ascend910_9362", "Ascend910B4"])
-    scopes = "every group, dimension, dtype and Ascend option; the tables' configurations; or only a group of 12"
+    scopes = "every group, dimension, dtype and tuned value; the tables' configurations; or only a group of 12"
     parser.add_argument("--scope", choices=["all", "shipped", "quick"], default="all", help=scopes)
     args = parser.parse_args()
     if GPU in args.soc and args.scope == "all":
         parser.error(f"{GPU} takes --scope shipped or quick")
-    print("Compiling with", versions(torch.device("cpu")), flush=True)
-    with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
-        counts = list(pool.map(lower, args.soc, [args.scope] * len(args.soc)))
+    print("Compiling with", versions(torch.device("cpu")) if GPU in args.soc else installed(), flush=True)
+    counts = in_new_processes(partial(lower, soc, args.scope) for soc in args.soc)
     for soc, (passed, failed) in zip(args.soc, counts, strict=True):
         print(f"{soc}: {passed} specialisations lower, {failed} don't")
     return int(any(failed for _, failed in counts))

@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from functools import partial
 from statistics import geometric_mean
 from typing import Any
 
@@ -20,6 +18,7 @@ from triton_qsa.key import BLOCK_OP, TOKEN_OP, Shape, key_of, selection_key
 from triton_qsa.tuning.lookup import first_config
 from tune.estimate import Call, estimate
 from tune.estimate_selection import cube_floor_us, estimate_plain, estimate_selection
+from tune.processes import in_new_processes
 from tune.schedule.rates import SOCS
 from tune.standin_device import standin_device, standin_stack
 
@@ -110,11 +109,8 @@ def main() -> int:
         f"{'op':23}{'workload':14}{'heads':7}modelled us   ratio  serial  250 ns  tiled  plan  busiest pipes",
         flush=True,
     )
-    os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
-    with ProcessPoolExecutor(mp_context=get_context("spawn"), max_tasks_per_child=1) as pool:
-        jobs = [pool.submit(model, args, op) for op in args.op]
-        jobs += [pool.submit(model_selection, args)] if args.indexer else []
-        by_op = [job.result() for job in jobs]
+    jobs = [partial(model, args, op) for op in args.op]
+    by_op = in_new_processes([*jobs, partial(model_selection, args)] if args.indexer else jobs)
     for records in filter(None, ([record for record in own if record["baseline_us"]] for own in by_op)):
         ratios = [[_ratio(record, figure) for record in records] for figure in FIGURES]
         means = "{:.2f}x (serial {:.2f}x; at 250 ns a copy {:.2f}x)".format(*map(geometric_mean, ratios))

@@ -4,7 +4,6 @@ For Ascend, Huawei's pipeline runs up to its last step, CANN's closed `bisheng`,
 """
 
 import os
-import platform
 import subprocess
 import sys
 import tempfile
@@ -12,8 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property, partial
-from importlib import metadata
-from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -22,20 +19,12 @@ from unittest.mock import patch
 import torch
 
 from triton_qsa import machine
-from tune.inspect_ir import FAILED
+from tune.compiler import PRINT_SCHEDULE, installed
 from tune.schedule.rates import SOCS
 
 GPU = "sm_90"
 A5 = "Ascend950PR_9579"  # It lowers, but the model doesn't know its cores.
 CORES = {GPU: 132, A5: 28} | {name: soc.cube_cores for name, soc in SOCS.items()}
-
-_PRINT_SCHEDULE = "--mlir-print-ir-before=convert-hivm-to-std"
-_PLACEHOLDER_TOOL = """#!/bin/sh
-while [ $# -gt 0 ]; do
-    if [ "$1" = -o ]; then case "$2" in *.so) ;; *) echo placeholder > "$2" ;; esac; fi
-    shift
-done
-"""
 
 
 @dataclass
@@ -94,34 +83,9 @@ class _Driver:
 
 
 def standin_stack(soc: str) -> machine.Stack:
-    """The stack whose shipped table suits a target, with the Triton that is installed."""
-    return machine.stack(torch.device("cpu"))._replace(device="H100" if soc == GPU else soc)
-
-
-def _toolkit(root: Path) -> dict[str, str]:
-    """The environment of a CANN toolkit whose closed tools write placeholders."""
-    info = root / f"{platform.machine()}-linux" / "ascend_toolkit_install.info"
-    tools = root / "bin"
-    for folder in (info.parent, tools):
-        folder.mkdir()
-    # Triton chooses compiler options by it. Each line comes with its own.
-    info.write_text(f"version={'9.1.0' if metadata.version('triton-ascend').startswith('3.2.') else '9.3.0'}\n")
-    for name in ("bisheng", "ld.lld", "hivmc"):
-        (tools / name).write_text(_PLACEHOLDER_TOOL)
-        (tools / name).chmod(0o755)
-    path = [str(tools), os.environ["PATH"]]
-    if (separate_compiler := find_spec("ascendnpuir")) and separate_compiler.origin:  # The 3.2 line's.
-        path.insert(1, str(Path(separate_compiler.origin).parent / "bin"))
-    return {"ASCEND_HOME_PATH": str(root), "BISHENG_INSTALL_PATH": str(tools), "PATH": os.pathsep.join(path)}
-
-
-def _schedule(compiler: str, linalg: str, options: list[str], environment: dict[str, str] | None) -> str:
-    """Triton would swallow the compiler's output, and the compiler drops files into its working directory."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ttadapter.mlir").write_text(linalg)
-        command = [compiler, "kernel.ttadapter.mlir", *options, "-o", f"{folder}/kernel", _PRINT_SCHEDULE]
-        result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    return result.stdout + result.stderr + f"\n{FAILED} {result.returncode}" * bool(result.returncode)
+    """The stack whose shipped table suits a target, with the compiler that is installed."""
+    stack = machine.stack(torch.device("cpu"))
+    return stack._replace(device="H100") if soc == GPU else stack._replace(device=soc, triton=installed().triton)
 
 
 @contextmanager
@@ -133,7 +97,7 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         # The cache is always a throwaway: a real run would load the placeholders from it.
-        toolkit = {} if soc == GPU else _toolkit(root)
+        toolkit = {} if soc == GPU else installed().toolkit(root)
         environment = {**toolkit, "TRITON_CACHE_DIR": str(root / "cache"), "TRITON_INTERPRET": "0"}
         stack.enter_context(patch.dict(os.environ, environment))
 
@@ -148,6 +112,8 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
                 "get_device_limit": lambda _: (False, CORES[soc], 2 * CORES[soc]),
             }
             stack.enter_context(patch.multiple("triton.backends.ascend.driver.NPUUtils", create=True, **answers))
+            if installed().hybrid:  # As 3.2.1 and 3.2.2 report it. The kernels then take their 3.2 branches.
+                stack.enter_context(patch.object(triton, "__version__", "3.2.0"))
         stack.enter_context(patch("triton_qsa.kernels.target.launching_on", lambda _: nullcontext()))
 
         real_launch, real_run = triton.JITFunction.run, subprocess.run
@@ -155,10 +121,10 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
         known: dict[int, Compiled] = {}
 
         def run(command: Any, **options: Any) -> Any:
-            if not (str(command[0]).endswith("bishengir-compile") and "-o" in command) or _PRINT_SCHEDULE in command:
+            if not (str(command[0]).endswith("bishengir-compile") and "-o" in command) or PRINT_SCHEDULE in command:
                 return real_run(command, **options)
-            compiler, source, *flags, _, output = command
-            deferred.append(partial(_schedule, compiler, Path(source).read_text(), flags, options.get("env")))
+            _program, source, *flags, _, output = command
+            deferred.append(partial(installed().schedule, Path(source).read_text(), flags))
             Path(output).with_suffix(".o").write_text("placeholder")
             return subprocess.CompletedProcess(command, 0, b"", b"")
 

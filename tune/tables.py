@@ -5,22 +5,21 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from typing import TypeGuard
 
 from msgspec.structs import replace
 
 from triton_qsa.bench.catalogue import SHIPPED_SHAPES, heads, positive
-from triton_qsa.kernels.config import Config, TileConfig, default_config
+from triton_qsa.kernels.config import Config, TileConfig, default_config, is_3_2
 from triton_qsa.key import BLOCK_OP, Key, Shape
 from triton_qsa.tuning import lookup, table
 from triton_qsa.tuning.search import Search, changes
 from triton_qsa.tuning.table import Candidate, Entry, Result, Table
 from triton_qsa.tuning.trials import tuning_trials
 from tune.estimate import Call, LoweringError, estimate
+from tune.processes import in_new_processes
 from tune.schedule.rates import SOCS
 from tune.standin_device import A5, standin_device, standin_stack
 
@@ -96,14 +95,12 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=lookup.SHIPPED, help="entries that aren't redone are kept")
     args = parser.parse_args()
 
-    os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
     shares = [args.heads[job :: args.jobs] for job in range(min(args.jobs, len(args.heads)))]
     by_soc = defaultdict(list)
-    with ProcessPoolExecutor(len(shares), get_context("spawn"), max_tasks_per_child=1) as pool:
-        for entries in pool.map(partial(_entries, workloads=args.workload), shares):
-            for soc, entry in entries:
-                by_soc[soc].append(entry)
-    if not standin_stack(A5).triton.startswith("3.2."):
+    for entries in in_new_processes(partial(_entries, share, args.workload) for share in shares):
+        for soc, entry in entries:
+            by_soc[soc].append(entry)
+    if not is_3_2(standin_stack(A5).triton):
         by_soc[A5] = [_untuned(entry) for entry in by_soc["Ascend910_9382"]]  # The nearest in cores and clock.
     for soc, entries_of_soc in by_soc.items():
         stack = standin_stack(soc)

@@ -1,4 +1,4 @@
-"""The check of the flags catches each kind of race."""
+"""The check of the flags catches each kind of race on global memory. test_on_chip.py has the other memories."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ import triton.language as tl
 
 from triton_qsa.kernels import target
 from triton_qsa.kernels.target import rendezvous, vector_core
+from tune.compiler import installed
 from tune.schedule.races import RaceError
 
 pytestmark = pytest.mark.usefixtures("scheduled")
@@ -30,7 +31,7 @@ def pipeline(out, x, scratch, beats, BANKS: tl.constexpr, MEET: tl.constexpr):
 
 def run_pipeline(programs=1, **options):
     x, out = torch.randint(-3, 3, (6, 16, 16)).half(), torch.empty(5, 16, 16)
-    pipeline[(programs,)](out, x, x.new_empty(2, 16, 16), 6, **options, **target.TILE_OPTIONS)
+    pipeline[(programs,)](out, x, x.new_zeros(2, 16, 16), 6, **options, **target.TILE_OPTIONS)
     assert torch.equal(out, 4 * x[:5].float() @ x[:5].float())
 
 
@@ -110,11 +111,11 @@ def gather_then_multiply(out, x, scratch, tiles, steps):
             tl.store(out + (tile * steps + step) * 256 + at, tl.dot(gathered, gathered))
 
 
-def test_the_compilers_own_flags_race_on_the_3_2_line(lowered):
+def test_the_compilers_own_flags_race_in_npu_ir_1_2():
     """AscendNPU-IR 1.2 alternates two sets of flags, as if the scratch were doubled."""
     x = torch.ones(8, 16, 16).half()
-    arguments = torch.empty(8, 16, 16), x, x.new_empty(2, 16, 16), 4, 2
-    if lowered.stack.triton.startswith("3.2"):
+    arguments = torch.empty(8, 16, 16), x, x.new_zeros(2, 16, 16), 4, 2
+    if installed().npu_ir == "1.2.0":
         with pytest.raises(RaceError, match=OVER_SCRATCH):
             gather_then_multiply[(1,)](*arguments)
     else:

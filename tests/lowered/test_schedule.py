@@ -1,18 +1,26 @@
-"""The scheduled IR of every kernel gives the right result, and its flags rule out races and deadlocks."""
+"""The scheduled IR of every kernel gives the right result, and passes every check of `tune.schedule.verify`."""
+
+import os
 
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
-from tests.support import batch
+from tests.support import batch, indices, tensors
+from triton_qsa.backends.triton import forcing
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.workloads import request_rows
 from triton_qsa.kernels import target
+from triton_qsa.kernels.config import default_for
 from triton_qsa.key import Shape
 from tune.schedule.core import Core
+from tune.variants import variants
 
 pytestmark = pytest.mark.usefixtures("scheduled")
+SWEEP = bool(os.environ.get("SWEEP"))  # `make sweep` sets it.
+INDEXER = Shape(4, 1, 128, indexer=True)
 
 
 @pytest.mark.parametrize(
@@ -30,20 +38,34 @@ def test_attention(triton_run, configure, cores, requests, core_count, changes):
     triton_run.both(batch(*requests, heads=(12, 1), dim=256, top_k=200), path="row" if changes else "tile")
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"segment": 128},
-        {"segment": 256, "queries": 5},
-        {"segment": 1024},
-        {"sync_solver": False},
-        {"multibuffer": False},
-    ],
-    ids=str,
-)
-def test_other_configurations_of_the_tables_and_the_tuner(triton_run, configure, changes):
-    configure(**changes)
-    triton_run.blocks(batch((3000, 14), (70, 6), heads=(24, 2), dim=256, top_k=300), path="tile")
+@pytest.mark.parametrize("path", ["tile", "row"])
+def test_prefill_at_full_width(triton_run, configure, path):
+    """Qwen3.8-Flash-Next on one rank: (24,2) heads and 2,051 slots, through both ops."""
+    configure(**{"queries": 0} if path == "row" else {})
+    b = batch((9002, 12 if path == "tile" else 1), heads=(24, 2), dim=256, top_k=512)
+    assert (b.as_slots()[3] >= 0).sum(1).max() == 2051
+    triton_run.both(b, path=path)
+
+
+@pytest.mark.parametrize("path", ["tile", "row"])
+def test_no_nan_of_ours_reaches_the_cube(triton_run, configure, path):
+    """Scratch and slot 0 hold NaN, the tile is short, its steps are odd, and one row has a slot past the pool."""
+    configure(**{"queries": 0} if path == "row" else {})
+    q, k, v = tensors(3, 200, (12, 1), 256, torch.float16)
+    k[0] = v[0] = torch.nan
+    slots = torch.arange(4, 144).repeat(3, 1)
+    slots[1, 8:], slots[2, 5] = -1, 200
+    triton_run.slots(q, k, v, indices(slots), path="ttr" if path == "tile" else path)
+
+
+@pytest.mark.parametrize("changes", [*variants(Shape(12, 1), SWEEP), {"unit_flag": True}], ids=str)
+def test_attention_as_the_tuner_may_configure_it(triton_run, configure, cores, changes):
+    """Tiles that are gathered and read in place, whose last segments have one step, two and more."""
+    configure(**changes | {"max_share": 1.0})  # A lower one only sends more to the row path.
+    cores(1)
+    rows = changes.get("queries", 10)
+    b = batch((3000, rows), (600, rows), (8, rows), (70, rows), heads=(12, 1), dim=256, top_k=200)
+    triton_run.blocks(b, path="tile")
 
 
 @pytest.fixture
@@ -56,14 +78,21 @@ def spare_core(monkeypatch):
     load, noise = Core.load, np.random.default_rng(0)
 
     def racing_load(core, source, buffer, text):
-        load(core, source, buffer, text)
-        if core.name == "vector1" and source.name in ("states", "kept_scores", "kept_indices") and buffer.array.size:
-            assert not any(access.writes for access in core.accesses)
-            core.accesses.pop()
+        if core.name != "vector1" or source.name not in ("states", "kept_scores", "kept_indices"):
+            load(core, source, buffer, text)
+        elif source.array.size:  # It raises outside the tensor.
+            core.use("MTE2", buffer)
             buffer.array.view(np.int32)[...] = noise.integers(-(2**31), 2**31, buffer.shape) >> noise.integers(32)
 
     if target.VECTOR_CORES == 1:
         monkeypatch.setattr(Core, "load", racing_load)
+
+
+def indexer_inputs(requests, top_k, paged):
+    """One row has many ties."""
+    inputs = IndexBatch(*request_rows(requests), INDEXER, top_k, torch.device("cpu"), paged)
+    inputs.packed[0][1, :, 1:] = 0
+    return inputs
 
 
 @pytest.mark.usefixtures("spare_core")
@@ -73,9 +102,19 @@ def spare_core(monkeypatch):
     ids=["whole", "split", "paged"],
 )
 def test_the_indexer(cores, paged, core_count, top_k):
-    """With ties, over three segments."""
+    """Over three segments. In the paged form, a long row and a short one each lack a page."""
     cores(core_count)
-    rows = request_rows([Request(70_000, 3), Request(9, 1)])
-    inputs = IndexBatch(*rows, Shape(4, 1, 128, indexer=True), top_k, torch.device("cpu"), paged)
-    inputs.packed[0][1, :, 1:] = 0
+    inputs = indexer_inputs([Request(70_000, 3), Request(150, 1)], top_k, paged)
+    inputs.paged[2][:, 1] = -1
     assert torch.equal(inputs.call("triton")(), inputs.call("torch")())
+
+
+@pytest.mark.usefixtures("spare_core")
+@pytest.mark.parametrize("changes", variants(INDEXER, SWEEP), ids=str)
+def test_the_indexer_as_the_tuner_may_configure_it(cores, changes):
+    """The last step has 200 of 256 keys, 72 of 128, or 8 of 64."""
+    cores(1)
+    inputs = indexer_inputs([Request(4 * (8192 + 200) - 3, 3)], 512, paged=False)
+    # A table of an earlier release may ask for unit flags.
+    with forcing(replace(default_for(INDEXER, "npu"), **changes, unit_flag=True)):
+        assert torch.equal(inputs.call("triton")(), inputs.call("torch")())

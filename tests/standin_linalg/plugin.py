@@ -5,9 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
-from tune.schedule import races
-from tune.schedule.execute import execute
 from tune.schedule.rates import SOCS
+from tune.schedule.verify import verify
 from tune.standin_device import standin_device, standin_stack
 
 
@@ -40,10 +39,10 @@ class Lowered:
 
     @pytest.fixture
     def scheduled(self, monkeypatch):
-        """Launches run as the scheduled IR instead, on stand-in cores whose flags are checked."""
+        """Launches run as the scheduled IR instead, on stand-in cores whose flags and memories are checked."""
         if self.soc not in SOCS:
             pytest.skip("the stand-in cores are those of the 910B and the 910C")
-        monkeypatch.setattr(self, "execute", lambda launch: races.check(launch, execute(launch)))
+        monkeypatch.setattr(self, "execute", verify)
 
     @pytest.fixture
     def launches(self, monkeypatch):

@@ -54,7 +54,7 @@ def test_models_each_window_of_a_file(tmp_path):
     assert (record["q_heads"], record["kv_heads"], record["tile_share"]) == (12, 1, 1)
     assert record["baseline_us"] == pytest.approx(3.17 * 200 * 513.5 / 2048)
     # Each of 20 cores has one tile, of 128 blocks and its tails: nine steps, of both products and the mask's.
-    assert record["pipes"]["tile cube M"] == pytest.approx((10 * (512 + 32) + 9 * 512) / 1500)
+    assert record["pipes"]["tile cube M"] == pytest.approx(9 * (512 + 32 + 512) / 1500)
     assert 5 * 10 < record["modelled_us"] < min(record["serial_us"], record["slow_copy_us"])
     # Each core has one tile there too, of nine pairs of steps of 128 keys.
     assert selection["pipes"]["select cube M"] == pytest.approx(9 * 64 * 256 * 128 / 16**3 / 1500)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tune.inspect_ir import FAILED
 from tune.schedule.core import Core
 from tune.schedule.memref import Memref, result_type
 from tune.schedule.timing import interleave
@@ -32,13 +33,13 @@ def _arguments(launch: Launch) -> list[Any]:
         _memref(name, value, ir_type) if isinstance(value, torch.Tensor) else value
         for (name, value), ir_type in zip(launch.runtime_arguments.items(), types, strict=True)
     ]
-    workspace = _memref("workspace", torch.empty(WORKSPACE_BYTES, dtype=torch.uint8), "memref<?xi8>")
+    workspace = _memref("workspace", torch.full([WORKSPACE_BYTES], 0xFF, dtype=torch.uint8), "memref<?xi8>")
     return [0, None, workspace, *own, launch.programs, 1, 1]
 
 
-def execute(launch: Launch) -> list[list[Core]]:
+def execute(launch: Launch, kind: type[Core] = Core) -> list[list[Any]]:
     """Returns each program's cores, with the work that they noted."""
-    if launch.compiled.binary is None:
+    if launch.compiled.binary is None or FAILED in launch.compiled.log:
         raise RuntimeError(f"{launch.kernel.__name__} doesn't lower: {launch.compiled.log[-1000:]}")
     functions, name = translate(launch.compiled.log), launch.kernel.__name__
     if name in functions:
@@ -51,7 +52,7 @@ def execute(launch: Launch) -> list[list[Core]]:
     programs = []
     for program in range(launch.programs):
         flags: Counter[tuple[str, str, int]] = Counter()
-        cores = [Core(role, program, flags) for role in roles]
+        cores = [kind(role, program, flags) for role in roles]
         with np.errstate(all="ignore"):
             running = [roles[core.name](core, *arguments) for core in cores]
             interleave(running, lambda cores=cores: sum(len(core.trace) for core in cores))

@@ -19,6 +19,7 @@ class Memref(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    buffer: str = ""  # On chip, the allocation that it is a view of.
 
     @property
     def array(self) -> np.ndarray:
@@ -33,7 +34,24 @@ class Memref(NamedTuple):
             raise IndexError(f"{self.shape} elements at {self.offset} are outside {self.name}") from None
 
     def viewed(self, offset: int, shape: list[int], strides: list[int]) -> "Memref":
-        return Memref(self.name, self.memory, self.base, self.dtype, offset, tuple(shape), tuple(strides))
+        return Memref(self.name, self.memory, self.base, self.dtype, offset, tuple(shape), tuple(strides), self.buffer)
+
+    def fractals(self, rows: int, columns: int) -> "Memref":
+        """The first rows and columns of a matrix in L1 or L0C, which lies in strips: [strips, rows, strip width]."""
+        width = self.shape[3]
+        return self.viewed(self.offset, [-(-columns // width), rows, width], [self.strides[0], width, 1])
+
+    def shadow(self, notes: np.ndarray, grain: int = 1) -> np.ndarray:
+        """Of an array with an entry for each `grain` bytes of the memory, the entries that the elements cover."""
+        if self.dtype.kind == "b":  # The chip packs them, and `memory` has a byte for each.
+            start, strides = (self.base + self.offset) // 8, [stride // 8 for stride in self.strides[:-1]]
+            shape = (*self.shape[:-1], -(-self.shape[-1] * self.strides[-1] // 8))
+        else:
+            size = self.dtype.itemsize // grain
+            start, strides = self.base // grain + self.offset * size, [stride * size for stride in self.strides]
+            shape = (*self.shape, size)
+        step = notes.itemsize
+        return np.ndarray(shape, notes.dtype, notes, start * step, [stride * step for stride in (*strides, 1)])
 
 
 @cache

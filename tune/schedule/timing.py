@@ -56,11 +56,11 @@ def replay(cores: list[Core], copy_cycles: float, misses: Mapping[str, float]) -
                 free["M"] = max(free["M"], free["MTE1"] + cycles / pieces)
                 free["MTE1"] = max(free["MTE1"], free["M"] - 2 * cycles / pieces + feed / pieces)
             elif kind == "set":
-                flags[(core.name, *details)].append(max(free[details[0]], free["S"]))
+                flags[core.name, tuple(details)].append(max(free[details[0]], free["S"]))
             elif kind == "wait":
-                if not flags[(core.name, *details)]:
+                if not (sets := flags[core.name, tuple(details)]):
                     raise RuntimeError(f"deadlock: {core.name} waits for {details}, which is never set")
-                free[details[1]] = max(free[details[1]], flags[(core.name, *details)].popleft())
+                free[details[1]] = max(free[details[1]], sets.popleft())
             elif kind == "barrier":
                 free["S"] = max(free.values())
             elif kind == "signal":

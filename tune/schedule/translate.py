@@ -78,16 +78,17 @@ def _call(op: str, rest: str) -> str:
     """The operands in order, then each [list] of numbers, then the operation's text without its values."""
     if not hasattr(Core, op) and op not in Core.ELEMENTWISE:
         raise NotImplementedError(f"the model doesn't know {op}")
+    temporaries = "".join(f"core.temp_buffer({_python(x)}); " for x in re.findall(rf"temp_buffer\(({_VALUE})", rest))
     rest = re.sub(
         r"(temp_buffer|ping_pong_signal)\([^)]*\)|(pad_value|left_padding_num|ffts_base_addr) = \S+", "", rest
     )
     rest = re.sub(r"\[(<\w+>), (<\w+>), (?:<EVENT_ID(\d+)>|(%\w+))\]", r"\1 \2 [\3\4]", rest)
     rest = re.sub(r"flag = (\S+)", r"[\1]", rest)
-    bare = re.sub(r"strided<[^>]*>|\{[^{}]*\}", "", rest)
+    bare = re.sub(r"strided<[^>]*>|\{[^{}]*\}|\[+#hivm.unit_flag[^]]*\]+", "", rest)
     lists = re.findall(r"\[\[.*?\]\]|\[[^<\[\]]*\]", bare)
     operands = _values(re.sub(r"\[.*?\]", "", bare))
     target = f"elementwise({op!r}, " if op in Core.ELEMENTWISE else f"{op}("
-    return f"core.{target}{', '.join([*operands, *map(_python, lists), repr(rest)])})"
+    return f"{temporaries}core.{target}{', '.join([*operands, *map(_python, lists), repr(rest)])})"
 
 
 def _statements(lines: list[str], maps: dict[str, str]) -> Iterator[tuple[int, str, bool]]:
@@ -130,7 +131,8 @@ def _statements(lines: list[str], maps: dict[str, str]) -> Iterator[tuple[int, s
             yield depth, f"yield from {_call(op, rest)}", True
         elif op != "return":
             method = f"scalar_{op}" if full_op in ("memref.load", "memref.store") else op
-            yield depth, assign + _call(method, rest), op not in _COMPILE_TIME
+            named = f"{name[1:]} {rest}" if op == "pointer_cast" else rest  # That tells one buffer from another.
+            yield depth, assign + _call(method, named), op not in _COMPILE_TIME
 
 
 @cache
