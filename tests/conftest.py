@@ -11,16 +11,16 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from msgspec.structs import replace
 
-from tests import standin_torch_npu
-from tests.standin_npu import InlineWorker, StandinNpu
+from tests.standins import cann_op
+from tests.standins.npu_machine import InlineWorker, StandinNpu
 from tests.support import DEVICE, Runner, restart
-from triton_qsa import dispatch
 from triton_qsa.backends import triton as triton_backend
 from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.bench.measure import poisoned_memory
-from triton_qsa.kernels.config import default_config, default_for
-from triton_qsa.key import Shape
-from triton_qsa.tuning import lookup
+from triton_qsa.core.attention.config import default_config, default_for
+from triton_qsa.core.op import Shape
+from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.dispatch import lookup
 
 _SLOW_CASES = {"deadline": None, "suppress_health_check": list(HealthCheck), "phases": [Phase.generate, Phase.shrink]}
 settings.register_profile("quick", max_examples=10, derandomize=True, **_SLOW_CASES)
@@ -34,7 +34,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.option.soc:
-        from tests.standin_linalg.plugin import Lowered
+        from tests.standins.linalg.plugin import Lowered
 
         config.pluginmanager.register(Lowered(config))
     elif DEVICE.type == "cpu":
@@ -75,7 +75,7 @@ def memory(monkeypatch, pytestconfig):
     """In the interpreter, every test also checks each address that the kernels form."""
     if DEVICE.type != "cpu" or pytestconfig.option.soc:
         return None
-    from tests.standin_memory import WatchedMemory
+    from tests.standins.memory import WatchedMemory
 
     return WatchedMemory(monkeypatch)
 
@@ -83,14 +83,14 @@ def memory(monkeypatch, pytestconfig):
 @pytest.fixture
 def cann_calls(monkeypatch):
     """Puts the stand-in in torch_npu's place, and lists the calls that it gets."""
-    module = standin_torch_npu.make()
+    module = cann_op.make()
     monkeypatch.setitem(sys.modules, "torch_npu", module)
     return module.calls
 
 
 @pytest.fixture
 def inline_workers(monkeypatch):
-    monkeypatch.setattr("triton_qsa.tuning.rig.Worker", InlineWorker)
+    monkeypatch.setattr("triton_qsa.autotune.runner.Worker", InlineWorker)
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def configure(monkeypatch):
 @pytest.fixture
 def cores(monkeypatch):
     """Sets how many cores the launchers see. That decides the size of small tiles, and whether unions are split."""
-    return lambda count: monkeypatch.setattr("triton_qsa.kernels.target.cores", lambda _: count)
+    return lambda count: monkeypatch.setattr("triton_qsa.kernels.common.target.cores", lambda _: count)
 
 
 @pytest.fixture

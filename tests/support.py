@@ -6,12 +6,15 @@ from pathlib import Path
 import torch
 
 import triton_qsa
-from triton_qsa import dispatch, machine, reference
+from triton_qsa.autotune import tasks
 from triton_qsa.backends import triton_cache
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.workloads import make_batch
-from triton_qsa.tuning import lookup, tasks
+from triton_qsa.core import machine
+from triton_qsa.core.attention import reference
+from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.dispatch import lookup
 
 ROOT = Path(__file__).parent.parent
 DEVICE = machine.default_device()

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from tests.support import ON_CPU, ROOT, doc_commands, doc_examples
+from triton_qsa.autotune import trials
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.cli import main, report
-from triton_qsa.tuning import table, trials
+from triton_qsa.dispatch import table
 
 # A small model stands for the docs' own, and the stand-in NPU's trials are small too.
 MODEL = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64}

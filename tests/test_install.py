@@ -69,7 +69,7 @@ def test_the_wheel_holds_the_package_with_its_tables_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not DIST_INFO.match(name)}
     assert names == set(package_files(ROOT))
-    assert "triton_qsa/tuning/tables/Ascend910_9362-triton3.6.json" in names
+    assert "triton_qsa/dispatch/tables/Ascend910_9362-triton3.6.json" in names
 
 
 def test_only_an_extra_asks_for_a_triton(wheel):

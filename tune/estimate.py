@@ -15,9 +15,9 @@ from torch import Tensor
 
 from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.workloads import scatter
-from triton_qsa.kernels.config import TileConfig
-from triton_qsa.kernels.tiling import Tiling, tiling
-from triton_qsa.problem import Blocks, Problem, TokenSlots
+from triton_qsa.core.attention.arguments import Blocks, Problem, TokenSlots
+from triton_qsa.core.attention.config import TileConfig
+from triton_qsa.kernels.attention.tiling import Tiling, tiling
 from tune import inspect_ir
 from tune.schedule import rates
 from tune.schedule.core import Core
@@ -107,10 +107,10 @@ def _sample(unions: Tensor, count: int) -> Tensor:
 
 def _record(call: Call, problem: Problem, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor]:
     """The call's launches, and the flags that will say where the tile path served."""
-    from triton_qsa.kernels.launch import attend
+    from triton_qsa.kernels.attention.launch import attend
 
     call.launches.clear()
-    with patch("triton_qsa.kernels.target.cores", return_value=cores):
+    with patch("triton_qsa.kernels.common.target.cores", return_value=cores):
         done = attend(problem, config)[2]
     return checked(call.launches), done
 
@@ -129,7 +129,7 @@ def _walk(
     """Runs some of the tiles, or all. Returns each kernel's jobs and programs, and the tile path's share."""
     rows = torch.arange(len(call.blocks.indices))
     rows = rows if tiles is None else rows[torch.isin(rows // sizes.queries, torch.tensor(tiles))]
-    with patch("triton_qsa.kernels.launch.tiling", return_value=sizes):
+    with patch("triton_qsa.kernels.attention.launch.tiling", return_value=sizes):
         launches, done = _record(call, call.problem(rows, "cpu"), config, cores)
     runs = {launch.kernel: (_jobs(launch), execute(launch)) for launch in launches}
     return runs, float(done.float().mean())

@@ -7,8 +7,8 @@ from unittest.mock import patch
 import torch
 
 from triton_qsa.bench.indexer import IndexBatch
-from triton_qsa.kernels.config import SelectConfig
-from triton_qsa.problem import Scoring
+from triton_qsa.core.attention.arguments import Scoring
+from triton_qsa.core.attention.config import SelectConfig
 from tune.estimate import Estimate, add_launch, checked, misses
 from tune.schedule import rates
 from tune.schedule.execute import execute
@@ -27,7 +27,7 @@ def _scoring(inputs: IndexBatch, rows: torch.Tensor) -> Scoring:
 
 def estimate_selection(launches: list[Launch], inputs: IndexBatch, config: SelectConfig, soc: rates.Soc) -> Estimate:
     """The program with the most segments is walked, on real scores, since the search's work depends on them."""
-    from triton_qsa.kernels import launch_select
+    from triton_qsa.kernels.indexer import launch as launch_select
 
     def record(scoring: Scoring, sizes: Any) -> list[Launch]:
         launches.clear()

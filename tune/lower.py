@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from triton_qsa.kernels.config import (
+from triton_qsa.core.attention.arguments import Problem, Scoring
+from triton_qsa.core.attention.config import (
     COMPILER_OPTIONS,
     DIMS,
     MAX_TILE_ROWS,
@@ -25,11 +26,10 @@ from triton_qsa.kernels.config import (
     default_config,
     default_for,
 )
-from triton_qsa.kernels.warmup import warmup_problems, warmup_scorings
-from triton_qsa.key import Shape
-from triton_qsa.machine import versions
-from triton_qsa.problem import Problem, Scoring
-from triton_qsa.tuning import lookup, table
+from triton_qsa.core.machine import versions
+from triton_qsa.core.op import Shape
+from triton_qsa.dispatch import lookup, table
+from triton_qsa.kernels.attention.warmup import warmup_problems, warmup_scorings
 from tune import inspect_ir
 from tune.compiler import installed
 from tune.processes import in_new_processes
@@ -140,8 +140,8 @@ def lower(soc: str, scope: str) -> tuple[int, int]:
     """Prints a line for each specialisation. Returns how many passed and failed."""
     verdicts: dict[int | str, bool] = {}
     with standin_device(soc) as launches:
-        from triton_qsa.kernels.launch import attend
-        from triton_qsa.kernels.launch_select import select
+        from triton_qsa.kernels.attention.launch import attend
+        from triton_qsa.kernels.indexer.launch import select
 
         launchers: dict[type, Any] = {Problem: attend, Scoring: select}
         for inputs, config in chain(scorings(soc, scope), calls(soc, scope)):

@@ -13,9 +13,9 @@ from triton_qsa.bench.catalogue import PAGE_SIZE, add_inputs
 from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.layer import print_layers
 from triton_qsa.bench.workloads import chosen_inputs, is_decode, mean_context, valid_slots
-from triton_qsa.kernels.config import SelectConfig, TileConfig
-from triton_qsa.key import BLOCK_OP, TOKEN_OP, Shape, key_of, selection_key
-from triton_qsa.tuning.lookup import first_config
+from triton_qsa.core.attention.config import SelectConfig, TileConfig
+from triton_qsa.core.op import BLOCK_OP, TOKEN_OP, Shape, key_of, selection_key
+from triton_qsa.dispatch.lookup import first_config
 from tune.estimate import Call, estimate
 from tune.estimate_selection import cube_floor_us, estimate_plain, estimate_selection
 from tune.processes import in_new_processes

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.target import sort
+from triton_qsa.kernels.common.target import sort
 
 LINES, STEP = tl.constexpr(128), tl.constexpr(128)
 PIECE = tl.constexpr(4096)  # The largest power of two that the chip's sort takes.

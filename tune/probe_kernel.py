@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.steps import LOWEST, softmax_step
+from triton_qsa.kernels.common.indexing import LOWEST, softmax_step
 
 
 @triton.jit

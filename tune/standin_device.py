@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import torch
 
-from triton_qsa import machine
+from triton_qsa.core import machine
 from tune.compiler import PRINT_SCHEDULE, installed
 from tune.schedule.rates import SOCS
 
@@ -114,7 +114,7 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
             stack.enter_context(patch.multiple("triton.backends.ascend.driver.NPUUtils", create=True, **answers))
             if installed().hybrid:  # As 3.2.1 and 3.2.2 report it. The kernels then take their 3.2 branches.
                 stack.enter_context(patch.object(triton, "__version__", "3.2.0"))
-        stack.enter_context(patch("triton_qsa.kernels.target.launching_on", lambda _: nullcontext()))
+        stack.enter_context(patch("triton_qsa.kernels.common.target.launching_on", lambda _: nullcontext()))
 
         real_launch, real_run = triton.JITFunction.run, subprocess.run
         deferred: list[Callable[[], str]] = []

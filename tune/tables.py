@@ -11,13 +11,13 @@ from typing import TypeGuard
 
 from msgspec.structs import replace
 
+from triton_qsa.autotune.search import Search, changes
+from triton_qsa.autotune.trials import tuning_trials
 from triton_qsa.bench.catalogue import SHIPPED_SHAPES, heads, positive
-from triton_qsa.kernels.config import Config, TileConfig, default_config, is_3_2
-from triton_qsa.key import BLOCK_OP, Key, Shape
-from triton_qsa.tuning import lookup, table
-from triton_qsa.tuning.search import Search, changes
-from triton_qsa.tuning.table import Candidate, Entry, Result, Table
-from triton_qsa.tuning.trials import tuning_trials
+from triton_qsa.core.attention.config import Config, TileConfig, default_config, is_3_2
+from triton_qsa.core.op import BLOCK_OP, Key, Shape
+from triton_qsa.dispatch import lookup, table
+from triton_qsa.dispatch.table import Candidate, Entry, Result, Table
 from tune.estimate import Call, LoweringError, estimate
 from tune.processes import in_new_processes
 from tune.schedule.rates import SOCS

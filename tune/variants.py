@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from triton_qsa.kernels.config import default_for
-from triton_qsa.key import Shape, key_of
-from triton_qsa.tuning.search import axes
+from triton_qsa.autotune.search import axes
+from triton_qsa.core.attention.config import default_for
+from triton_qsa.core.op import Shape, key_of
 
 
 def variants(shape: Shape, singly: bool) -> list[dict[str, Any]]:

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from tests.support import Runner, batch, indices, tensors
-from triton_qsa import dispatch, machine, sparse_attention
+from triton_qsa import sparse_attention
 from triton_qsa.backends.cann import CannConfig
+from triton_qsa.core import machine
+from triton_qsa.dispatch import choice as dispatch
 
 cann = Runner("cann")
 

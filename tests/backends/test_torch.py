@@ -8,9 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.allocations import Allocations
 from tests.support import indices, tensors
-from triton_qsa import reference
 from triton_qsa.backends import torch as backend
-from triton_qsa.problem import Problem, Scoring, TokenSlots
+from triton_qsa.core.attention import reference
+from triton_qsa.core.attention.arguments import Problem, Scoring, TokenSlots
 
 CONFIG = backend.TorchConfig(2**14, 100)
 REQUESTS, LENGTHS = [2, 2, 0, 2, -1, 1, 1, 3], [240, 101, 17, 200, 50, 16, 9999, 50]

@@ -14,11 +14,11 @@ from unittest.mock import patch
 import torch
 
 import triton_qsa
-from triton_qsa import machine
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import INDEXER_PEERS, IndexBatch
 from triton_qsa.bench.workloads import make_batch, request_rows
-from triton_qsa.key import Shape
+from triton_qsa.core import machine
+from triton_qsa.core.op import Shape
 
 CPU = torch.device("cpu")
 ATTENTION = {"1 row at 3K": [Request(3001, 1)], "300 rows at 41K": [Request(41_003, 300)]}
@@ -100,7 +100,7 @@ def host():
         patch.dict(sys.modules, torch_npu=SimpleNamespace(npu_sparse_flash_attention=cann_op)),
         patch.object(machine, "stack", lambda _: machine.Stack("Ascend910_9362", "9.0.0", "3.6.0")),
         patch("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None),
-        patch.multiple("triton_qsa.kernels.target", launching_on=nullcontext, cores=lambda _: 20),
+        patch.multiple("triton_qsa.kernels.common.target", launching_on=nullcontext, cores=lambda _: 20),
     ):
         for name, requests in ATTENTION.items():
             batch = make_batch(requests)

@@ -15,14 +15,15 @@ from triton.runtime.jit import KernelInterface
 from tests.cli.models import save_model
 from tests.cli.pipes import closed_pipe
 from tests.support import DEVICE, batch
-from triton_qsa import reference, sparse_attention
+from triton_qsa import sparse_attention
 from triton_qsa.bench import contenders
 from triton_qsa.bench.catalogue import WORKLOADS, Request, Workload
 from triton_qsa.bench.indexer import IndexInputs, Unordered
 from triton_qsa.bench.measure import measure, planning_us
 from triton_qsa.bench.workloads import Inputs
 from triton_qsa.cli import bench, main
-from triton_qsa.key import Shape
+from triton_qsa.core.attention import reference
+from triton_qsa.core.op import Shape
 
 QUICK = ["bench", "--heads", "3,1", "--runs", "2"]
 

@@ -9,11 +9,11 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.cli.models import save_model
 from tests.support import ON_CPU
+from triton_qsa.autotune import trials
 from triton_qsa.backends import torch as torch_backend
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.cli import check, main
-from triton_qsa.key import Shape
-from triton_qsa.tuning import trials
+from triton_qsa.core.op import Shape
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_check_reports_a_crash_and_goes_on(one_trial, monkeypatch, capsys):
 
 
 def test_check_fails_if_the_tile_path_is_not_taken(one_trial, monkeypatch, capsys):
-    monkeypatch.setattr("triton_qsa.kernels.launch._may_tile", lambda *_: False)
+    monkeypatch.setattr("triton_qsa.kernels.attention.launch._may_tile", lambda *_: False)
     assert main(["check"]) == 1
     assert "it should have taken the tile path" in capsys.readouterr().out
 

@@ -11,8 +11,8 @@ from tests.integrations.tiny_models import FAMILIES, tiny_model
 from tests.support import DEVICE
 from triton_qsa import block_sparse_attention, select_blocks
 from triton_qsa.backends.triton import record_paths
+from triton_qsa.core.attention.reference import relative_l2
 from triton_qsa.integrations.transformers import register
-from triton_qsa.reference import relative_l2
 
 
 @pytest.fixture(autouse=True)

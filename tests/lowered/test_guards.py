@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.standin_linalg.run import DeviceFault
+from tests.standins.linalg.run import DeviceFault
 
 
 @triton.jit

@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels import target
-from triton_qsa.kernels.target import rendezvous, vector_core
+from triton_qsa.kernels.common import target
+from triton_qsa.kernels.common.target import rendezvous, vector_core
 from tune.compiler import installed
 from tune.schedule.races import RaceError
 

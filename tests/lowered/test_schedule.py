@@ -12,9 +12,9 @@ from triton_qsa.backends.triton import forcing
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.workloads import request_rows
-from triton_qsa.kernels import target
-from triton_qsa.kernels.config import default_for
-from triton_qsa.key import Shape
+from triton_qsa.core.attention.config import default_for
+from triton_qsa.core.op import Shape
+from triton_qsa.kernels.common import target
 from tune.schedule.core import Core
 from tune.variants import variants
 

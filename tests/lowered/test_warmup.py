@@ -10,14 +10,14 @@ from tests.support import batch
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.workloads import request_rows
-from triton_qsa.key import Shape
+from triton_qsa.core.op import Shape
 
 
 @pytest.fixture
 def specialisations(lowered, launches, monkeypatch):
     """Of the launches since it was last asked. The shipped table chooses the configurations."""
-    monkeypatch.setattr("triton_qsa.machine.interpreting", lambda: False)
-    monkeypatch.setattr("triton_qsa.machine.stack", lambda _: lowered.stack)
+    monkeypatch.setattr("triton_qsa.core.machine.interpreting", lambda: False)
+    monkeypatch.setattr("triton_qsa.core.machine.stack", lambda _: lowered.stack)
     monkeypatch.setattr("triton_qsa.backends.triton.decline", lambda _: None)  # The tensors are on the CPU.
 
     def take():

@@ -2,4 +2,4 @@
 
 import os
 
-collect_ignore = ["standin"] + ([] if "STANDIN_TOOLKIT" in os.environ else ["inside"])
+collect_ignore = [] if "STANDIN_TOOLKIT" in os.environ else ["inside"]

@@ -23,7 +23,7 @@ def run(*arguments, **options):
             "STANDIN_TOOLKIT": folder,
             "ASCEND_HOME_PATH": folder,
             "PATH": os.pathsep.join([folder, os.environ["PATH"]]),
-            "PYTHONPATH": os.pathsep.join([str(HERE / "standin"), str(HERE.parents[1])]),
+            "PYTHONPATH": os.pathsep.join([str(HERE.parent / "standins" / "npu_runtime"), str(HERE.parents[1])]),
             "TRITON_CACHE_DIR": str(root / "cache"),  # A real run must never find the placeholders.
             "XDG_CACHE_HOME": folder,  # Nor a pass.
             "TRITON_INTERPRET": "0",

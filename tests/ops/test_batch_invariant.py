@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from tests.support import batch
-from triton_qsa import block_sparse_attention, reference, sparse_attention
+from triton_qsa import block_sparse_attention, sparse_attention
 from triton_qsa.backends.triton import record_paths
+from triton_qsa.core.attention import reference
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])

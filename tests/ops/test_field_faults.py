@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from tests.support import DEVICE, batch, indices, tensors
-from triton_qsa import block_sparse_attention, merge_attention, reference, sparse_attention
+from triton_qsa import block_sparse_attention, merge_attention, sparse_attention
 from triton_qsa.bench.workloads import Batch
+from triton_qsa.core.attention import reference
 
 
 @pytest.mark.parametrize(("slot", "heads", "dim"), [(4_194_304, (24, 2), 256), (40_000_000, (6, 1), 64)])

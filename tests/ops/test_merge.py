@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.support import batch
-from triton_qsa import merge_attention, reference, sparse_attention
+from triton_qsa import merge_attention, sparse_attention
+from triton_qsa.core.attention import reference
 
 
 def parts_of(count, scale=None):

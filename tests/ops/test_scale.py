@@ -11,10 +11,12 @@ import torch
 
 from tests.allocations import Allocations
 from tests.support import DEVICE, batch
-from triton_qsa import block_sparse_attention, dispatch, reference, select_blocks, select_paged_blocks, sparse_attention
+from triton_qsa import block_sparse_attention, select_blocks, select_paged_blocks, sparse_attention
 from triton_qsa.backends.cann import CannConfig
 from triton_qsa.backends.torch import TorchConfig
-from triton_qsa.problem import Blocks, Problem
+from triton_qsa.core.attention import reference
+from triton_qsa.core.attention.arguments import Blocks, Problem
+from triton_qsa.dispatch import choice as dispatch
 
 
 def copies(count):

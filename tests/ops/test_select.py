@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from tests.support import DEVICE, indices
-from triton_qsa import dispatch, reference, select_blocks, select_paged_blocks, warmup_indexer
+from triton_qsa import select_blocks, select_paged_blocks, warmup_indexer
 from triton_qsa.backends import triton
 from triton_qsa.bench.catalogue import INDEXER_SHAPES
+from triton_qsa.core.attention import reference
+from triton_qsa.dispatch import choice as dispatch
 
 
 def integers(*shape, spread=3.0, dtype=torch.bfloat16):

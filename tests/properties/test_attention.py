@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.properties.strategies import draw_edits, draw_indices, draw_selection, draw_tensors, outliers, seeds, shares
-from triton_qsa import block_sparse_attention, merge_attention, reference, sparse_attention
+from triton_qsa import block_sparse_attention, merge_attention, sparse_attention
 from triton_qsa.backends.triton import forcing, record_paths
-from triton_qsa.kernels.config import default_config
+from triton_qsa.core.attention import reference
+from triton_qsa.core.attention.config import default_config
 
 
 @contextmanager

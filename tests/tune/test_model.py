@@ -7,7 +7,7 @@ from importlib import metadata
 import numpy as np
 import pytest
 
-from triton_qsa.tuning import lookup, table
+from triton_qsa.dispatch import lookup, table
 from tune.schedule.core import Core
 from tune.schedule.timing import replay
 

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from triton_qsa.problem import Case, Problem
+from triton_qsa.core.attention.arguments import Case, Problem
 
 
 class Backend(Protocol):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from triton_qsa import machine
-from triton_qsa.problem import Case, Problem, new_result
+from triton_qsa.core import machine
+from triton_qsa.core.attention.arguments import Case, Problem, new_result
 
 HALF = 256  # The op takes a head dimension of 512 only.
 ROPE = 64

@@ -8,7 +8,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from triton_qsa.problem import Case, Problem, Scoring, new_result
+from triton_qsa.core.attention.arguments import Case, Problem, Scoring, new_result
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_qsa import machine
 from triton_qsa.backends import triton_cache
-from triton_qsa.kernels.config import (
+from triton_qsa.core import machine
+from triton_qsa.core.attention.arguments import MAX_INDEX, Case, Problem, Scoring
+from triton_qsa.core.attention.config import (
     DIMS,
     MAX_INDEX_HEADS,
     PAGE_STEP,
@@ -24,9 +25,8 @@ from triton_qsa.kernels.config import (
     TileConfig,
     is_3_2,
 )
-from triton_qsa.kernels.warmup import warmup_problems, warmup_scorings
-from triton_qsa.key import Shape
-from triton_qsa.problem import MAX_INDEX, Case, Problem, Scoring
+from triton_qsa.core.op import Shape
+from triton_qsa.kernels.attention.warmup import warmup_problems, warmup_scorings
 
 GPU_SHARED_KIB = 160
 
@@ -55,7 +55,7 @@ def decline(case: Case) -> str | None:
     if not machine.interpreting():
         triton_cache.ensure()
     # On an NPU, Triton may have no driver, or with torch-npu's `transfer_to_npu` two.
-    return machine.import_problem("triton_qsa.kernels.target" if case.device.type == "npu" else "triton")
+    return machine.import_problem("triton_qsa.kernels.common.target" if case.device.type == "npu" else "triton")
 
 
 def _unknown_soc(npu: torch.device) -> str | None:
@@ -68,14 +68,14 @@ def _unknown_soc(npu: torch.device) -> str | None:
 
 
 def run(problem: Problem, config: TileConfig) -> tuple[Tensor, Tensor]:
-    out, lse, tiled = _launchers("launch").attend(problem, _forced.get() or config)
+    out, lse, tiled = _launchers("attention.launch").attend(problem, _forced.get() or config)
     if (calls := _recording.get()) is not None:
         calls.append(tiled)
     return out, lse
 
 
 def select(scoring: Scoring, config: SelectConfig) -> Any:
-    return _launchers("launch_select").select(scoring, _forced.get() or config)
+    return _launchers("indexer.launch").select(scoring, _forced.get() or config)
 
 
 def warmup(
@@ -86,7 +86,7 @@ def warmup(
         for scoring in warmup_scorings(shape, index_dtypes[0], device, top_ks):
             select(scoring, config)
         return
-    for problem in warmup_problems(shape, index_dtypes, device, _launchers("target").cores(device), top_ks):
+    for problem in warmup_problems(shape, index_dtypes, device, _launchers("common.target").cores(device), top_ks):
         run(problem, config)
 
 

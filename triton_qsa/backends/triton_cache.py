@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from triton_qsa.log import logger
+from triton_qsa.core.log import logger
 
 VARIABLE = "TRITON_CACHE_DIR"
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_qsa import machine
 from triton_qsa.bench.indexer import INDEXER_PEERS, SGLANGS_INDEXER, IndexInputs
 from triton_qsa.bench.workloads import Batch, Inputs, is_decode
-from triton_qsa.kernels.config import SOCS_950
+from triton_qsa.core import machine
+from triton_qsa.core.attention.config import SOCS_950
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
 Call = Callable[[], Any]

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from triton_qsa.bench.catalogue import PAGE_SIZE
-from triton_qsa.kernels import target
-from triton_qsa.kernels.tile_stages import STEP, gather_blocks
+from triton_qsa.kernels.attention.stages import STEP, gather_blocks
+from triton_qsa.kernels.common import target
 
 SEGMENT = tl.constexpr(512)
 BLOCKS = SEGMENT.value // 4

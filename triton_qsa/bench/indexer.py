@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from triton_qsa import reference
 from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.workloads import sample_rows
-from triton_qsa.key import Shape
+from triton_qsa.core.attention import reference
+from triton_qsa.core.op import Shape
 from triton_qsa.ops.select import select_blocks, select_paged_blocks
 
 PAGE_KEYS = PAGE_SIZE // 4

@@ -80,7 +80,7 @@ def planning_us(inputs: Inputs, runs: int) -> float:
     """The block op's median time when none of its attention kernels is launched."""
     skipped: dict[object, Callable[..., None]] = defaultdict(lambda: lambda *_, **__: None)
     kernels = dict.fromkeys(("tile_kernel", "fused_tile_kernel", "combine_kernel", "row_kernel"), skipped)
-    with patch.multiple("triton_qsa.kernels.launch", **kernels):  # type: ignore[call-overload]
+    with patch.multiple("triton_qsa.kernels.attention.launch", **kernels):  # type: ignore[call-overload]
         call = partial(block_sparse_attention, *inputs.batch, backend="triton")
         return float(np.median([time_us(call, inputs.device) for _ in range(runs)]))
 

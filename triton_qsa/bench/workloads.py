@@ -7,12 +7,12 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from triton_qsa import reference
 from triton_qsa.bench.catalogue import PAGE_SIZE, TOP_K, WORKLOADS, Request
 from triton_qsa.bench.selections import read_windows, select
-from triton_qsa.kernels.tiling import DRAFT_ROWS
+from triton_qsa.core.attention import reference
+from triton_qsa.core.attention.arguments import Blocks
+from triton_qsa.kernels.attention.tiling import DRAFT_ROWS
 from triton_qsa.ops.attention import sparse_attention
-from triton_qsa.problem import Blocks
 
 SAMPLED_ROWS = 64
 MAX_HEAD_ERROR = 0.02  # Relative L2 of one head of one row, between two rounded results.

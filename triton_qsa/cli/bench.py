@@ -13,16 +13,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from triton_qsa import machine
 from triton_qsa.bench.contenders import SingleSlotsError, contenders, is_ours
 from triton_qsa.bench.indexer import IndexInputs
 from triton_qsa.bench.layer import print_layers
 from triton_qsa.bench.measure import dispatch_overhead_us, measure, planning_us
 from triton_qsa.bench.workloads import Inputs, chosen_inputs, fill_batch, is_decode, mean_context
 from triton_qsa.cli.info import print_stack
-from triton_qsa.key import Shape
-from triton_qsa.problem import Blocks
-from triton_qsa.tuning.shapes import chosen_shapes
+from triton_qsa.cli.shapes import chosen_shapes
+from triton_qsa.core import machine
+from triton_qsa.core.attention.arguments import Blocks
+from triton_qsa.core.op import Shape
 
 CPU_ROWS = 32
 PLOT = "triton_qsa.bench.plot"

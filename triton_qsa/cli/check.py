@@ -10,16 +10,16 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from triton_qsa import machine
+from triton_qsa.autotune.runner import Rig
+from triton_qsa.autotune.search import describe
+from triton_qsa.autotune.tasks import Outcome
+from triton_qsa.autotune.trials import Trial, check_trials, full_trials
 from triton_qsa.cli.info import device_or_interpreter, print_stack, unavailable
-from triton_qsa.kernels.config import SORT_SIZES, Config, default_for
-from triton_qsa.key import Shape, all_keys
-from triton_qsa.tuning import lookup
-from triton_qsa.tuning.rig import Rig
-from triton_qsa.tuning.search import describe
-from triton_qsa.tuning.shapes import chosen_shapes
-from triton_qsa.tuning.tasks import Outcome
-from triton_qsa.tuning.trials import Trial, check_trials, full_trials
+from triton_qsa.cli.shapes import chosen_shapes
+from triton_qsa.core import machine
+from triton_qsa.core.attention.config import SORT_SIZES, Config, default_for
+from triton_qsa.core.op import Shape, all_keys
+from triton_qsa.dispatch import lookup
 
 T = TypeVar("T")
 Row = tuple[list[str], str | None]  # A table's cells, and the fault.

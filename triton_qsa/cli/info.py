@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
-from triton_qsa import dispatch, machine
 from triton_qsa.backends import triton_cache
 from triton_qsa.bench.catalogue import PAGE_SIZE, TOP_K
-from triton_qsa.key import Shape, selection_key
-from triton_qsa.problem import Case
-from triton_qsa.tuning import lookup
-from triton_qsa.tuning.shapes import chosen_shapes
+from triton_qsa.cli.shapes import chosen_shapes
+from triton_qsa.core import machine
+from triton_qsa.core.attention.arguments import Case
+from triton_qsa.core.op import Shape, selection_key
+from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.dispatch import lookup
 
 
 def typical_case(device: torch.device, shape: Shape, top_k: int = TOP_K) -> Case:

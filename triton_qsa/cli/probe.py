@@ -5,9 +5,9 @@ from statistics import median
 
 import torch
 
-from triton_qsa import machine
 from triton_qsa.bench.measure import first_call, time_us
 from triton_qsa.cli.info import device_or_interpreter, print_stack
+from triton_qsa.core import machine
 
 SEGMENTS = 512  # At 60 ns a block, a call then takes 4 ms, beside which its launch is small.
 RUNS = 9

@@ -15,9 +15,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TextIO
 
-from triton_qsa.tuning.model_config import find_config
-from triton_qsa.tuning.shapes import chosen_shapes
-from triton_qsa.tuning.worker import Worker, WorkerError
+from triton_qsa.autotune.worker import Worker, WorkerError
+from triton_qsa.cli.model_config import find_config
+from triton_qsa.cli.shapes import chosen_shapes
 
 PROGRAM = sys.executable, "-m", "triton_qsa"
 SHAPES = "--heads", "24,2", "6,1", "--indexer", "4,128"

@@ -9,14 +9,15 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from triton_qsa import machine
+from triton_qsa.autotune import summary
+from triton_qsa.autotune.runner import Rig
+from triton_qsa.autotune.trials import Trial, tuning_trials, window_trials
+from triton_qsa.autotune.tuner import Tuner, declined
 from triton_qsa.cli.info import device_or_interpreter, print_stack, unavailable
-from triton_qsa.key import Key
-from triton_qsa.tuning import lookup, summary, table
-from triton_qsa.tuning.rig import Rig
-from triton_qsa.tuning.shapes import chosen_shapes
-from triton_qsa.tuning.trials import Trial, tuning_trials, window_trials
-from triton_qsa.tuning.tuner import Tuner, declined
+from triton_qsa.cli.shapes import chosen_shapes
+from triton_qsa.core import machine
+from triton_qsa.core.op import Key
+from triton_qsa.dispatch import lookup, table
 
 MINUTES_PER_SHAPE = 5
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from triton_qsa.log import log_once
+from triton_qsa.core.log import log_once
 from triton_qsa.ops import compute
 from triton_qsa.ops.attention import sparse_attention
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triton_qsa import dispatch, machine
-from triton_qsa.kernels.config import SORT_SIZES
+from triton_qsa.core import machine
+from triton_qsa.core.attention.arguments import Blocks, TokenSlots
+from triton_qsa.core.attention.config import SORT_SIZES
+from triton_qsa.dispatch import choice as dispatch
 from triton_qsa.ops import checks, compute
-from triton_qsa.problem import Blocks, TokenSlots
 
 
 def sparse_attention(

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from triton_qsa import dispatch
+from triton_qsa.core.attention.arguments import Blocks, Problem, Scoring, TokenSlots, new_result
+from triton_qsa.dispatch import choice as dispatch
 from triton_qsa.ops import checks, library
-from triton_qsa.problem import Blocks, Problem, Scoring, TokenSlots, new_result
 
 _SLOTS_AT_A_TIME = 2**22
 _NO_PAGE = 2**31 - 1  # Past every pool.

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from triton_qsa import dispatch, machine
+from triton_qsa.core import machine
+from triton_qsa.core.attention.arguments import Scoring
+from triton_qsa.dispatch import choice as dispatch
 from triton_qsa.ops import checks, compute
-from triton_qsa.problem import Scoring
 
 
 def select_blocks(

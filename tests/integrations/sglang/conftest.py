@@ -8,7 +8,7 @@ import pytest
 
 os.environ["TRITON_INTERPRET"] = "1"  # Before SGLang imports Triton.
 
-from tests.integrations.sglang import standin_server
+from tests.standins import sglang_server
 from triton_qsa.backends import torch as torch_backend
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.integrations.sglang import install, startup, switches
@@ -25,7 +25,7 @@ def plugin(monkeypatch):
     for owner, _, name in (
         f"{install.PACKAGE}.{target}".rpartition(".") for target in install.TARGETS | install.INDEXER_TARGETS
     ):
-        holders = [resolve_name(owner), standin_server.module, sys.modules[f"{install.PACKAGE}.qsa"]]
+        holders = [resolve_name(owner), sglang_server.module, sys.modules[f"{install.PACKAGE}.qsa"]]
         originals += [(holder, name, vars(holder)[name]) for holder in holders if name in vars(holder)]
     originals = [entry for entry in originals if entry[1] != "__init__" or isinstance(entry[0], type)]
 
@@ -48,7 +48,7 @@ def plugin(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def sglangs_npu_calls(monkeypatch):
-    return standin_server.install_sgl_kernel_npu(monkeypatch)
+    return sglang_server.install_sgl_kernel_npu(monkeypatch)
 
 
 @pytest.fixture

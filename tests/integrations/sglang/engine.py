@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-import tests.integrations.sglang.standin_server  # noqa: F401
+import tests.standins.sglang_server  # noqa: F401
 
 # isort: split
 import sglang

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from tests.integrations.sglang.standin_server import BUDGET, DIM, Server, module
+from tests.standins.sglang_server import BUDGET, DIM, Server, module
 from triton_qsa.integrations.sglang import hooks
 
 CASES = ("EXTEND", 1), ("EXTEND", 8192), ("DECODE", 1)

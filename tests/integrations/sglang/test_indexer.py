@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.integrations.sglang.standin_server import BUDGET, Server
+from tests.standins.sglang_server import BUDGET, Server
 
 # isort: split
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
 from triton_qsa.backends import triton
 from triton_qsa.bench.indexer import INDEXER_PEERS, SGLANGS_INDEXER, IndexInputs
-from triton_qsa.key import Shape
+from triton_qsa.core.op import Shape
 
 INDEXER = SimpleNamespace(index_n_heads=4, block_topk=BUDGET // 4, token_topk=BUDGET, compress_ratio=4)
 
@@ -80,7 +80,7 @@ def test_an_fp8_index_cache_stays_with_one_line(plugin, selections, caplog):
 
 def test_a_new_backend_warms_the_indexer(plugin, npu, monkeypatch):
     warmed = []
-    monkeypatch.setattr("triton_qsa.dispatch.warm", lambda _, shape, *rest: warmed.append((shape, *rest)))
+    monkeypatch.setattr("triton_qsa.dispatch.choice.warm", lambda _, shape, *rest: warmed.append((shape, *rest)))
     plugin("indexer")
     Server("npu")
     assert warmed == [(Shape(4, 1, 128, indexer=True), "auto", [torch.int32] * 4, [512])]
@@ -97,7 +97,7 @@ def test_rolling_back_to_cann_leaves_the_selection_and_its_warm_up(plugin, npu, 
     caplog.set_level("INFO", "triton_qsa")
     batches = ("EXTEND", (2600, 3)), ("DECODE", (2500, 1))
     expected, warmed = [tokens(*batch) for batch in batches], []
-    monkeypatch.setattr("triton_qsa.dispatch.warm", lambda _, shape, *rest: warmed.append(shape.indexer))
+    monkeypatch.setattr("triton_qsa.dispatch.choice.warm", lambda _, shape, *rest: warmed.append(shape.indexer))
     monkeypatch.setattr("triton_qsa.ops.compute.decide_selection", None)
     plugin("all", "cann")
     assert all(map(torch.equal, (tokens(*batch) for batch in batches), expected))

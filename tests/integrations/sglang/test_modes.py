@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.integrations.sglang.standin_server import BUDGET, Server, module
-from triton_qsa import reference
-from triton_qsa.problem import Blocks, TokenSlots
+from tests.standins.sglang_server import BUDGET, Server, module
+from triton_qsa.core.attention import reference
+from triton_qsa.core.attention.arguments import Blocks, TokenSlots
 
 PREFILL = {
     "no prefix": ("EXTEND", (0, 9), (0, 3)),

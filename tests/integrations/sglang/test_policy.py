@@ -7,16 +7,17 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from tests.integrations.sglang.standin_server import DIM, Server, module
+from tests.standins.sglang_server import DIM, Server, module
 from tests.support import DEVICE, restart
-from triton_qsa import machine, reference
+from triton_qsa.core import machine
+from triton_qsa.core.attention import reference
+from triton_qsa.core.attention.config import default_config
+from triton_qsa.core.op import Shape, key_of
+from triton_qsa.dispatch import lookup
+from triton_qsa.dispatch.journal import PROOF, Journal
+from triton_qsa.dispatch.table import Entry, Result
 from triton_qsa.integrations.sglang import startup
 from triton_qsa.integrations.sglang.switches import NATIVE
-from triton_qsa.kernels.config import default_config
-from triton_qsa.key import Shape, key_of
-from triton_qsa.tuning import lookup
-from triton_qsa.tuning.journal import PROOF, Journal
-from triton_qsa.tuning.table import Entry, Result
 
 PREFILL, DECODE = ("EXTEND", (64, 5), (0, 2)), ("DECODE", (70, 1))
 

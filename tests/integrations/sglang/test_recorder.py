@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.integrations.sglang.standin_server import Server
+from tests.standins.sglang_server import Server
 from triton_qsa.backends.torch import run as torch_run
 from triton_qsa.bench.selections import read_windows
 from triton_qsa.cli import main
-from triton_qsa.files import lock
+from triton_qsa.core.files import lock
 from triton_qsa.integrations.sglang import recorder
 from triton_qsa.integrations.sglang.layouts import Paging
 

@@ -6,7 +6,7 @@ import triton_qsa
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexInputs
 from triton_qsa.bench.workloads import make_batch, request_rows
-from triton_qsa.key import Shape
+from triton_qsa.core.op import Shape
 
 ATTENTION, INDEXER = Shape(6, 1, 64), Shape(4, 1, 64, indexer=True)
 FIRST, SECOND = torch.device("npu", 0), torch.device("npu", 1)

@@ -10,14 +10,14 @@ import torch
 
 from tests.npu.inside.calls import ATTENTION, INDEXER, SECOND, batch
 from triton_qsa import sparse_attention
+from triton_qsa.autotune import tasks
+from triton_qsa.autotune.trials import Trial
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.contenders import contenders
 from triton_qsa.bench.measure import measure
 from triton_qsa.bench.workloads import Inputs
 from triton_qsa.cli import main
-from triton_qsa.kernels.config import default_for
-from triton_qsa.tuning import tasks
-from triton_qsa.tuning.trials import Trial
+from triton_qsa.core.attention.config import default_for
 
 
 @pytest.fixture

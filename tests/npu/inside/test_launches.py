@@ -9,11 +9,11 @@ from torch_npu._C import CUBE_CORES, Stream
 
 import triton_qsa
 from tests.npu.inside.calls import ATTENTION, FIRST, INDEXER, SECOND, batch, every_op
+from triton_qsa.autotune import tasks
 from triton_qsa.backends import triton
-from triton_qsa.kernels import target
-from triton_qsa.kernels.config import default_for
-from triton_qsa.kernels.warmup import USUAL_INDEX_DTYPES
-from triton_qsa.tuning import tasks
+from triton_qsa.core.attention.config import default_for
+from triton_qsa.kernels.attention.warmup import USUAL_INDEX_DTYPES
+from triton_qsa.kernels.common import target
 
 MIXED = {"tile_kernel", "row_kernel", "select_kernel"}
 VECTOR = {f"{name}_kernel" for name in ("prepare", "block_keys", "slot_keys", "union", "combine", "ranges", "join")}

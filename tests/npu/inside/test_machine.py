@@ -11,12 +11,12 @@ from triton.backends import backends
 import triton_qsa
 from tests.npu.inside.calls import ATTENTION, FIRST, SECOND, batch, every_op, index_inputs
 from tests.support import Runner, restart
-from triton_qsa import machine
 from triton_qsa.bench.workloads import Inputs
-from triton_qsa.kernels.config import default_for
-from triton_qsa.tuning import lookup
-from triton_qsa.tuning.journal import PROOF, Journal
-from triton_qsa.tuning.table import Result
+from triton_qsa.core import machine
+from triton_qsa.core.attention.config import default_for
+from triton_qsa.dispatch import lookup
+from triton_qsa.dispatch.journal import PROOF, Journal
+from triton_qsa.dispatch.table import Result
 
 
 def decision(device=FIRST, **options):
@@ -28,7 +28,7 @@ def python(code):
 
 
 def test_a_worker_finds_the_npu_when_torch_has_not_loaded_torch_npu(runtime):
-    code = "import sys; from triton_qsa.tuning import tasks; print('torch_npu' in sys.modules, tasks.cores())"
+    code = "import sys; from triton_qsa.autotune import tasks; print('torch_npu' in sys.modules, tasks.cores())"
     assert python(code) == f"False {CUBE_CORES[runtime.soc]}\n"
 
 

@@ -19,7 +19,8 @@ import torch
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from torch import Tensor
 
-from triton_qsa import dispatch, machine
+from triton_qsa.core import machine
+from triton_qsa.dispatch import choice as dispatch
 from triton_qsa.integrations.sglang import layouts, policy, startup
 from triton_qsa.integrations.sglang.recorder import Recorder
 from triton_qsa.integrations.sglang.switches import Switches

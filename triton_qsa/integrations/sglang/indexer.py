@@ -8,11 +8,11 @@ from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers.attention.qsa.kernel import expand_qsa_block_indices
 from torch import Tensor
 
-from triton_qsa import dispatch
+from triton_qsa.core.attention.arguments import Scoring
+from triton_qsa.dispatch import choice as dispatch
 from triton_qsa.integrations.sglang import policy
 from triton_qsa.ops.checks import FLOATS
 from triton_qsa.ops.select import select_blocks, select_paged_blocks
-from triton_qsa.problem import Scoring
 
 
 def _takes(q: Tensor, keys: Tensor, table: Tensor | None, per_row: Tensor, top_k: int) -> bool:

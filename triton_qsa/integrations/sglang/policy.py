@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from triton_qsa import dispatch, machine
 from triton_qsa.bench.contenders import SGLANGS_OWN
+from triton_qsa.core import machine
+from triton_qsa.core.attention.arguments import Case
+from triton_qsa.core.log import log_once
+from triton_qsa.dispatch import choice as dispatch
 from triton_qsa.integrations.sglang.switches import Switches
-from triton_qsa.log import log_once
 from triton_qsa.ops.checks import FLOATS
-from triton_qsa.problem import Case
 
 
 def stays(calls: str, reason: str, level: int = logging.WARNING) -> None:

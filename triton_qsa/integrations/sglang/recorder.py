@@ -11,9 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from triton_qsa.bench.selections import read_arrays, windows_in
-from triton_qsa.files import lock, replace_file
+from triton_qsa.core.files import lock, replace_file
+from triton_qsa.core.log import log_once, logger
 from triton_qsa.integrations.sglang.layouts import Paging
-from triton_qsa.log import log_once, logger
 
 WINDOW_ROWS = 512
 LEAST_ROWS = 16

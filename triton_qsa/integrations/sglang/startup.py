@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from triton_qsa import __version__, dispatch, machine
+from triton_qsa import __version__
+from triton_qsa.core import machine
+from triton_qsa.core.log import log_once
+from triton_qsa.core.op import rank_heads
+from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.dispatch import lookup
 from triton_qsa.integrations.sglang.switches import Switches
-from triton_qsa.kernels.warmup import USUAL_INDEX_DTYPES
-from triton_qsa.key import rank_heads
-from triton_qsa.log import log_once
+from triton_qsa.kernels.attention.warmup import USUAL_INDEX_DTYPES
 from triton_qsa.ops.attention import warmup
 from triton_qsa.ops.checks import FLOATS
 from triton_qsa.ops.select import warmup_indexer
-from triton_qsa.tuning import lookup
 
 
 def announce(switches: Switches, device: torch.device) -> None:

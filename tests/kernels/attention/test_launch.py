@@ -1,0 +1,130 @@
+"""What the launchers allocate and launch at full size. The tensors have no data, so a sync with the host raises."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import msgspec
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.jit import KernelInterface
+
+from tests.support import batch
+from triton_qsa import block_sparse_attention
+from triton_qsa.bench.catalogue import SHIPPED_SHAPES
+from triton_qsa.core.attention.arguments import Blocks, Problem, TokenSlots
+from triton_qsa.core.attention.config import default_config
+from triton_qsa.kernels.attention import launch
+from triton_qsa.kernels.attention.tiling import tiling
+from triton_qsa.kernels.common import target
+
+
+class DryRun(TorchDispatchMode):
+    """Counts the bytes of every new tensor, and lists the kernels' grids and the torch ops that do work."""
+
+    def __init__(self, monkeypatch, cores):
+        super().__init__()
+        self.bytes, self.grids, self.ops = 0, [], []
+        monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)  # No poison.
+        monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: lambda *a, **k: self.grids.append(grid))
+        monkeypatch.setattr(target, "launching_on", lambda _: nullcontext())
+        monkeypatch.setattr(target, "cores", lambda _: cores)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if not op.is_view:
+            self.bytes += result.nbytes
+            self.ops += [op] * ("empty" not in str(op))
+        return result
+
+    def attend(self, op, rows, heads, top_k, **changes):
+        def meta(*shape, dtype=torch.int32):
+            return torch.empty(shape, dtype=dtype, device="meta")
+
+        q = meta(rows, heads[0], 256, dtype=torch.bfloat16)
+        k, v = meta(500_000, 64, heads[1], 512, dtype=torch.bfloat16).chunk(2, -1)
+        selection = {
+            "blocks": Blocks(meta(rows, top_k), meta(64, 4096), meta(rows), meta(rows), 4),
+            "slots": TokenSlots(meta(rows, 4 * top_k + 3)),
+        }[op]
+        with self:
+            config = msgspec.structs.replace(default_config(heads[0] // heads[1], "npu"), **changes)
+            out, _, _ = launch.attend(Problem(q, k, v, selection, 1 / 16, True), config)
+        self.bytes -= out.nbytes
+
+
+@pytest.mark.parametrize("heads", [*SHIPPED_SHAPES, (64, 1), (8, 8)], ids=str)
+@pytest.mark.parametrize("op", ["blocks", "slots"])
+@pytest.mark.parametrize("top_k", [512, 2048])
+@pytest.mark.parametrize("cores", [24, 132])
+def test_8192_rows_take_16_launches_and_128_mib_at_most(monkeypatch, heads, op, top_k, cores):
+    dry = DryRun(monkeypatch, cores)
+    dry.attend(op, 8192, heads, top_k)
+    assert 5 <= len(dry.grids) <= 16 - len(dry.ops)
+    assert dry.bytes <= 124 * 2**20  # Ascend's compiler adds a workspace for the row path.
+
+
+@pytest.mark.parametrize("rows", [1, 4, 16, 40])
+@pytest.mark.parametrize("heads", [(24, 2), (128, 1)], ids=str)
+def test_few_rows_are_split_over_the_cores_in_little_scratch(monkeypatch, rows, heads):
+    dry = DryRun(monkeypatch, 24)
+    dry.attend("blocks", rows, heads, 2048)
+    assert dry.grids[3] >= (10,)
+    assert dry.bytes <= 124 * 2**20
+
+
+@pytest.mark.parametrize("op", ["blocks", "slots"])
+@pytest.mark.parametrize("top_k", [512, 2048])
+def test_ten_times_the_rows_need_no_more_programs_and_no_more_scratch(monkeypatch, op, top_k):
+    usual = DryRun(monkeypatch, 24)
+    usual.attend(op, 8192, (24, 2), top_k)
+    tenfold = DryRun(monkeypatch, 24)
+    tenfold.attend(op, 81_920, (24, 2), top_k)
+    assert max(tenfold.grids) <= (24 * 8,)
+    assert len(tenfold.grids) <= 10 * len(usual.grids)
+    assert tenfold.bytes <= 124 * 2**20
+
+
+def test_chunks_of_rows_give_the_same_bits(triton_run, monkeypatch):
+    b = batch((100, 14), (30, 11), heads=(24, 2))
+    whole = triton_run.both(b, path="tile")
+    monkeypatch.setattr(launch, "tiling", lambda *call: replace(tiling(*call), chunk_tiles=1))
+    assert all(map(torch.equal, triton_run.both(b, path="tile"), whole))
+
+
+@pytest.mark.parametrize("segment", [128, 256, 1024])
+@pytest.mark.parametrize("queries", [1, 5, 10])
+@pytest.mark.parametrize(("rows", "top_k"), [(3, 2048), (8192, 512), (8192, 2048)])
+def test_no_configuration_needs_more_scratch(monkeypatch, segment, queries, rows, top_k):
+    dry = DryRun(monkeypatch, 24)
+    dry.attend("blocks", rows, (24, 2), top_k, segment=segment, queries=queries)
+    assert dry.bytes <= 124 * 2**20
+
+
+def test_few_rows_in_several_chunks_are_not_split():
+    config = msgspec.structs.replace(default_config(4, "cuda"), chunk_mib=1)
+    sizes = tiling(config, 200, 4, 1, 256, torch.bfloat16, 2048, 132)
+    assert (sizes.chunk_tiles * sizes.queries < 200, sizes.splits) == (True, 1)
+
+
+@pytest.mark.parametrize("queries", [1, 4])
+def test_small_tiles_hold_the_widest_rows_unshared(triton_run, configure, queries):
+    configure(queries=queries)
+    triton_run.blocks(batch(*[(9000, 1)] * queries, heads=(2, 1), top_k=2048), path="tile")
+
+
+@pytest.mark.parametrize("segment", [128, 256, 1024])
+@pytest.mark.parametrize(("queries", "max_context", "core_count"), [(1, 2, 8), (5, 8, 1), (10, 1, 2), (10, 4, 16)])
+def test_each_tunable_size_gives_the_right_result(
+    triton_run, configure, cores, segment, queries, max_context, core_count
+):
+    configure(segment=segment, queries=queries, max_context=max_context)
+    cores(core_count)
+    triton_run.blocks(batch((1300, 10), (20, 2), heads=(12, 1), top_k=100), path="tile")
+
+
+def test_compiling_only_runs_nothing():
+    b = batch((100, 3))
+    with target.compiling_only():
+        assert block_sparse_attention(*b, backend="triton").isnan().all()  # As the tests fill new memory.
+    assert not block_sparse_attention(*b, backend="triton").isnan().any()

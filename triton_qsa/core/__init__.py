@@ -1,0 +1,1 @@
+"""What every layer shares: the description of each op, and the facts about this machine."""

@@ -1,0 +1,1 @@
+"""The attention op: its description, arguments, configuration and reference."""

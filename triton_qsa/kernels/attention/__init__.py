@@ -1,0 +1,1 @@
+"""The attention kernels. Start with `launch`, which runs them in order."""

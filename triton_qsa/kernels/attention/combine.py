@@ -1,0 +1,42 @@
+"""Combines the results of a union that was split over cores."""
+
+import triton
+import triton.language as tl
+
+from triton_qsa.kernels.attention.stages import split_union, trustworthy
+from triton_qsa.kernels.common.indexing import LOWEST, store_result
+
+
+@triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "splits"])
+def combine_kernel(
+    out: tl.tensor, lse: tl.tensor, done: tl.tensor,
+    accs: tl.tensor, peaks: tl.tensor, totals: tl.tensor, lengths: tl.tensor,
+    scale: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor,
+    HEADS: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
+) -> None:
+    """A program loops over (row, KV head) pairs, and joins their splits' states of the online softmax.
+
+    `accs` is [splits, rows, q_heads, DIM]. Maxima and sums come apart, as an LSE would lose a sum beside a large score.
+    """
+    head = tl.arange(0, HEADS)
+    at = head[:, None] * DIM + tl.arange(0, DIM)[None, :]
+    for pair in range(tl.program_id(0), rows * kv_heads, tl.num_programs(0)):
+        needed, each = split_union(tl.load(lengths + pair // kv_heads // tile_rows), splits, SEGMENT)
+        trusted = tl.full([HEADS], 1, tl.int32)
+        for start in range(0, group, HEADS):
+            heads = group - start
+            acc = tl.zeros([HEADS, DIM], tl.float32)
+            peak = tl.full([HEADS], LOWEST, tl.float32)
+            total = tl.zeros([HEADS], tl.float32)
+            for split in range(tl.cdiv(needed, each)):
+                source = (split * rows * kv_heads + pair) * group + start
+                own = tl.load(peaks + source + head, head < heads, 0.0)
+                new_peak = tl.maximum(peak, own, propagate_nan=tl.PropagateNan.ALL)
+                decay, weight = tl.exp((peak - new_peak) * scale), tl.exp((own - new_peak) * scale)
+                result = tl.load(accs + source * DIM + at, head[:, None] < heads, 0.0)
+                acc = acc * decay[:, None] + result * weight[:, None]
+                peak, total = new_peak, total * decay + tl.load(totals + source + head, head < heads, 1.0) * weight
+            target = pair * group + start
+            store_result(out + target * DIM, lse + target, acc, peak * scale, total, heads)
+            trusted = tl.where(trustworthy(acc, peak, total, scale), trusted, 0)
+        tl.store(done + pair + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))

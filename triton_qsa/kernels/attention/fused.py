@@ -1,0 +1,67 @@
+"""The tile path for a GPU, where one SM gathers, multiplies and weighs in its own registers and needs no scratch."""
+
+import triton
+import triton.language as tl
+
+from triton_qsa.kernels.attention.stages import STEP, split_union, trustworthy
+from triton_qsa.kernels.common.indexing import LOWEST, normalise, round_weights, slot_offsets, softmax_step, strided
+
+
+@triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "segments", "splits",
+                               "page_size"])
+def fused_tile_kernel(
+    out: tl.tensor, lse: tl.tensor, done: tl.tensor, totals: tl.tensor,
+    q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
+    entries: tl.tensor, members: tl.tensor, lengths: tl.tensor,
+    scale: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, group: tl.tensor, kv_heads: tl.tensor,
+    segments: tl.tensor, splits: tl.tensor, q_row_stride: tl.tensor, q_head_stride: tl.tensor, page_size: tl.tensor,
+    k_page_gap: tl.tensor, k_slot_stride: tl.tensor, k_head_stride: tl.tensor, k_dim_stride: tl.tensor,
+    v_page_gap: tl.tensor, v_slot_stride: tl.tensor, v_head_stride: tl.tensor, v_dim_stride: tl.tensor,
+    ROWS: tl.constexpr, LANES: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
+) -> None:
+    """One program computes one of `tile_kernel`'s jobs, from the same plan."""
+    split = tl.program_id(0) % splits
+    kv_head = (tl.program_id(0) // splits % kv_heads).to(tl.int64)
+    tile = tl.program_id(0) // splits // kv_heads
+    first_row = (tile * tile_rows).to(tl.int64)
+    live = tl.minimum(rows - first_row, tile_rows)
+    length = tl.load(lengths + tile)
+    _all, each = split_union(length, splits, SEGMENT)
+    share = each * (SEGMENT // 4)
+
+    query = tl.arange(0, ROWS) // group
+    head = kv_head * group + tl.arange(0, ROWS) % group
+    used = query < live
+    token = tl.arange(0, STEP)
+    d = tl.arange(0, DIM)[None, :]
+    queries = tl.load(q + ((first_row + query) * q_row_stride + head * q_head_stride)[:, None] + d, used[:, None], 0.0)
+    keys = k_cache + kv_head * k_head_stride + strided(DIM, k_dim_stride)[None, :]
+    values = v_cache + kv_head * v_head_stride + strided(DIM, v_dim_stride)[None, :]
+    query_bit = tl.where(used, 1 << tl.minimum(query, 31), 0)
+
+    acc = tl.zeros([ROWS, DIM], tl.float32)
+    peak = tl.full([ROWS], LOWEST, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    for start in range(split * share, tl.minimum((split + 1) * share, length), STEP // 4):
+        at = tile * segments * (SEGMENT // 4) + start + token // 4
+        last = tl.load(entries + at)
+        slots = (last & -4) + token % 4
+        selected = (tl.where(slots <= last, tl.load(members + at), 0)[None, :] & query_bit[:, None]) != 0
+        slots = tl.minimum(slots, last)
+        k = tl.load(keys + slot_offsets(slots, page_size, k_page_gap, k_slot_stride)[:, None])
+        v = tl.load(values + slot_offsets(slots, page_size, v_page_gap, v_slot_stride)[:, None])
+        scores = tl.where(selected, tl.dot(queries, tl.trans(k)), float("-inf"))
+        weights, peak, total, decay = softmax_step(scores, peak, total, scale)
+        acc = tl.dot(round_weights(weights, v.dtype), v, acc * decay[:, None])
+
+    result = (split * rows + first_row + query) * kv_heads * group + head
+    if totals is None:
+        tl.store(out + result[:, None] * DIM + d, normalise(acc, total, out.dtype.element_ty), used[:, None])
+        tl.store(lse + result, peak * scale + tl.log(total), used)
+        lane = tl.arange(0, LANES)
+        doubted = (query[None, :] == lane[:, None]) & ~trustworthy(acc, peak, total, scale)[None, :]
+        tl.store(done + (first_row + lane) * kv_heads + kv_head, 1 - tl.max(doubted.to(tl.int32), 1), lane < live)
+    else:
+        tl.store(out + result[:, None] * DIM + d, acc, used[:, None])
+        tl.store(lse + result, peak, used)
+        tl.store(totals + result, total, used)

@@ -1,0 +1,138 @@
+"""How a call is cut into tiles, chunks and splits, and the scratch that this needs. The host knows all of it."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import ceil, prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from triton_qsa.core.attention.config import MAX_TILE_ROWS, SORT_SIZES, TileConfig, sort_size
+
+PIPELINE_BYTES = 60 * 2**20
+MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in three chunks.
+DRAFT_ROWS = 4  # Small tiles are a multiple of this, which keeps a request's draft rows together.
+MIN_SCALE = 1e-20  # Masks are added before scaling, and must outweigh any score after it.
+
+Buffer = tuple[tuple[int, ...], torch.dtype]
+
+
+def page_gap(cache: Tensor) -> int:
+    """How many elements further a page starts than it would if all the slots were evenly spaced."""
+    pages, page_size = cache.shape[:2]
+    return cache.stride(0) - page_size * cache.stride(1) if pages > 1 and page_size > 1 else 0
+
+
+def too_wide(width: int) -> bool:
+    """Whether a row of so many slots has more blocks than the plan sorts."""
+    return width // 4 > SORT_SIZES[-1]
+
+
+def row_cause(
+    k_cache: Tensor, v_cache: Tensor, group: int, width: int, block_size: int | None, scale: float | None
+) -> str | None:
+    """Why no configuration can take this call down the tile path, or None. The token op has no `block_size`."""
+    shape = k_cache.shape
+    page_size = shape[1]
+    if block_size is None:
+        if len(shape) == 4 and page_size % 4 and (page_gap(k_cache) or page_gap(v_cache)):
+            return f"the page size is {page_size}, and tiles need a multiple of 4 where there are gaps between pages"
+    elif block_size != 4:
+        return f"block_size is {block_size}, and tiles need 4"
+    elif page_size < 4 or page_size.bit_count() > 1:
+        return f"the page size is {page_size}, and tiles need a power of two from 4 up"
+    if too_wide(width):
+        return f"a row has {width // 4} blocks, and tiles take at most {SORT_SIZES[-1]}"
+    if group > MAX_TILE_ROWS:
+        return f"there are {group} query heads to a KV head, and tiles take at most {MAX_TILE_ROWS}"
+    if scale is not None and scale < MIN_SCALE:
+        return f"softmax_scale is under {MIN_SCALE:g}, which is the least that tiles take"
+    return None
+
+
+def power_of_two(size: int, least: int) -> int:
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def padded_rows(queries: int, group: int) -> int:
+    """The (query, head) rows that the tile kernels are compiled for."""
+    return power_of_two(queries * group, 64)
+
+
+class Plan(NamedTuple):
+    """The plan's buffers. `union` describes the first four, and `keys` the rest."""
+
+    entries: Tensor
+    members: Tensor
+    lengths: Tensor
+    paged: Tensor
+    keys: Tensor
+    counts: Tensor
+    tails: Tensor
+
+
+@dataclass(frozen=True)
+class Tiling:
+    queries: int  # Rows in a tile.
+    chunk_tiles: int  # Tiles that are planned and computed at a time.
+    segments: int  # The most in a union.
+    splits: int  # Programs that share a union.
+    programs: int
+    max_share: float
+
+    # What the kernels are compiled for. None of these depends on the number of rows.
+    rows: int
+    lanes: int
+    heads: int
+    blocks: int
+
+    plan: tuple[Buffer, ...]  # In the order of `Plan`.
+    pipeline: tuple[Buffer, ...]  # In the order of the tile kernel's arguments.
+
+
+@lru_cache(maxsize=1024)
+def tiling(
+    config: TileConfig, rows: int, group: int, kv_heads: int, dim: int, dtype: torch.dtype, top_k: int, cores: int
+) -> Tiling:
+    tile_rows, lanes = padded_rows(config.queries, group), power_of_two(config.queries, 16)
+    segment = config.segment
+    banks: list[Buffer] = [
+        ((2, tile_rows, dim), dtype),  # packed_q
+        ((2, segment, dim), dtype),  # packed_k
+        ((2, segment, dim), dtype),  # packed_v
+        ((1, tile_rows, lanes), torch.bfloat16),  # one_hot
+        ((2, lanes, segment), torch.bfloat16),  # bias
+        ((2, tile_rows, segment), torch.float32),  # scores
+        ((2, tile_rows, segment), dtype),  # weights
+        ((2, tile_rows, dim), torch.float32),  # partial
+        ((4, 3, tile_rows), torch.float32),  # stats
+        ((2, tile_rows, dim), torch.float32),  # acc
+    ]
+    if config.staged:
+        cores = min(cores, PIPELINE_BYTES // sum(prod(shape) * kind.itemsize for shape, kind in banks))
+
+    # Tiles shrink until the cores' last turn is full. With few rows, their unions are then split as well.
+    turns = ceil(ceil(rows / config.queries) * kv_heads / cores)
+    queries = min(config.queries, rows, DRAFT_ROWS * ceil(rows * kv_heads / (turns * cores * DRAFT_ROWS)))
+    spare_cores = cores // (ceil(rows / queries) * kv_heads)
+    max_share = 1.0 if spare_cores > 1 else config.max_share  # The row path would leave them idle.
+    most = max(config.queries * MAX_ENTRIES_PER_ROW, DRAFT_ROWS * (top_k + 1))  # Small tiles hold unshared rows.
+    entries = min(queries * (top_k * max_share + 1), most)
+    segments = ceil(entries / (segment // 4))
+    capacity = segments * segment // 4
+    blocks = sort_size(top_k)
+    tiles = min(ceil(rows / queries), config.chunk_mib * 2**20 // (4 * (2 * capacity + 2 + queries * (blocks + 2))))
+    splits = max(min(spare_cores, segments), 1) if tiles * queries >= rows else 1  # Only one chunk may be split.
+    programs = min(cores, tiles * kv_heads * splits)
+
+    plan: tuple[Buffer, ...] = (
+        *[((tiles, capacity), torch.int32)] * 2,
+        *[((tiles,), torch.int32)] * 2,
+        ((tiles * queries + 1, blocks), torch.float32),  # The merge reads ahead.
+        *[((tiles * queries,), torch.int32)] * 2,
+    )
+    pipeline = tuple(((programs, *shape), kind) for shape, kind in banks if config.staged)
+    heads = min(power_of_two(group, 2), 16)
+    compiled_for = tile_rows, lanes, heads, blocks
+    return Tiling(queries, tiles, segments, splits, programs, max_share, *compiled_for, plan, pipeline)

@@ -1,0 +1,166 @@
+"""The primitives that differ between Ascend, a GPU and Triton's interpreter.
+
+sort(x)         Sorts a vector of floats, ascending.
+prefix_sums(x)  The running sums of up to 512 floats.
+row_max(x)      The maximum of each row. What it does with NaN is up to the target.
+vector_core()   Which of a program's VECTOR_CORES runs this code. A loop that starts there and steps by
+                VECTOR_CORES is shared between them.
+fence()         Orders one core's earlier reads and writes of a tensor before its later ones.
+rendezvous()    Waits until all of the program's cores have finished their reads and writes.
+*_OPTIONS       Compiler options for each kind of kernel.
+"""
+
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from importlib.util import find_spec
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+import triton.language as tl
+from triton.runtime.jit import KernelInterface
+
+from triton_qsa.core.attention.config import SOCS_950, is_3_2
+from triton_qsa.core.machine import interpreting
+
+_TARGET = None if interpreting() else triton.runtime.driver.active.get_current_target()
+ASCEND = _TARGET is not None and _TARGET.backend == "npu"
+_IS_950 = _TARGET is not None and str(_TARGET.arch).startswith(SOCS_950)
+
+LINE_3_2 = ASCEND and is_3_2(triton.__version__)
+
+# triton-ascend 3.2.0 keeps its extensions in `tl`, and can't address the second vector core.
+_HAS_EXTENSION = ASCEND and find_spec("triton.language.extra.cann") is not None
+VECTOR_CORES = tl.constexpr(2 if _HAS_EXTENSION else 1)
+
+if _HAS_EXTENSION:
+    import triton.language.extra.cann.extension as ascend
+
+    @triton.jit
+    def vector_core() -> tl.tensor:
+        return ascend.sub_vec_id().to(tl.int32)
+
+else:
+    ascend = tl
+
+    @triton.jit
+    def vector_core() -> tl.tensor:
+        return 0
+
+
+if ASCEND:
+    VECTOR_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = 2, 1
+    VECTOR_OPTIONS: dict[str, Any] = {"multibuffer": False}
+    ROW_OPTIONS: dict[str, Any] = {"multibuffer": False}
+    # The tile kernel orders its cores itself, and shares its loops between the vector cores where it can.
+    TILE_OPTIONS: dict[str, Any] = {
+        "disable_auto_inject_block_sync": True,
+        "enable_auto_bind_sub_block": not _HAS_EXTENSION,
+    }
+    if _IS_950:  # Its compiler would cut the kernels into stages of its own, with flags of its own.
+        ROW_OPTIONS["enable_dynamic_cv_pipeline"] = TILE_OPTIONS["enable_dynamic_cv_pipeline"] = False
+
+    @triton.jit
+    def sort(x: tl.tensor) -> tl.tensor:
+        return ascend.sort(x)
+
+    @triton.jit
+    def row_max(x: tl.tensor) -> tl.tensor:
+        return tl.max(x, 1, propagate_nan=True)  # Ignoring NaN would cost a compare and a select pass.
+
+    @triton.jit
+    def fence() -> None:
+        # The compiler orders accesses through one pointer itself. With a barrier, the 3.2 line would make the cube
+        # follow the vector core's branches, on values that it reads unsynchronised.
+        pass
+
+    # The cube answers only once it has heard from both vector cores, which orders those two as well.
+    if _IS_950:
+
+        @triton.jit
+        def rendezvous() -> None:
+            # There a wait holds one pipe and not the core, so it must be the pipe that issues to all the others.
+            ascend.sync_block_set("vector", "cube", 0, ascend.PIPE.PIPE_MTE3, ascend.PIPE.PIPE_S)
+            ascend.sync_block_wait("vector", "cube", 0, ascend.PIPE.PIPE_MTE3, ascend.PIPE.PIPE_S)
+            ascend.sync_block_set("cube", "vector", 1, ascend.PIPE.PIPE_FIX, ascend.PIPE.PIPE_S)
+            ascend.sync_block_wait("cube", "vector", 1, ascend.PIPE.PIPE_FIX, ascend.PIPE.PIPE_S)
+
+    else:
+
+        @triton.jit
+        def rendezvous() -> None:
+            ascend.sync_block_set("vector", "cube", 0)
+            ascend.sync_block_wait("vector", "cube", 0)
+            ascend.sync_block_set("cube", "vector", 1)
+            ascend.sync_block_wait("cube", "vector", 1)
+
+else:
+    VECTOR_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = (1, 1) if interpreting() else (4, 8)
+    VECTOR_OPTIONS = {"num_warps": 8}
+    ROW_OPTIONS = {"num_warps": 4, "num_stages": 2}
+    TILE_OPTIONS = {"num_warps": 8, "num_stages": 1}
+
+    @triton.jit
+    def sort(x: tl.tensor) -> tl.tensor:
+        return tl.sort(x)
+
+    @triton.jit
+    def row_max(x: tl.tensor) -> tl.tensor:
+        return tl.max(x, 1)
+
+    @triton.jit
+    def rendezvous() -> None:
+        tl.debug_barrier()
+
+    fence = rendezvous
+
+
+if LINE_3_2:
+
+    @triton.jit
+    def prefix_sums(x: tl.tensor) -> tl.tensor:
+        place = tl.arange(0, x.shape[0])  # There, `tl.cumsum` is a scalar loop.
+        for doubling in range(9):  # Enough for 512.
+            earlier = tl.gather(x, tl.maximum(place - (1 << doubling), 0), 0)
+            x += tl.where(place.to(tl.float32) < (1 << doubling), 0.0, earlier)
+        return x
+
+else:
+
+    @triton.jit
+    def prefix_sums(x: tl.tensor) -> tl.tensor:
+        return tl.cumsum(x, 0)
+
+
+if interpreting():
+    from triton_qsa.kernels.common import interpreter
+
+    interpreter.correct_bfloat16()
+    sort = interpreter.sort
+
+
+@cache
+def cores(device: torch.device) -> int:
+    """Cube cores or SMs. The interpreter gets two, so that its programs both share and loop."""
+    if interpreting():
+        return 2
+    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    return int(properties["num_aicore" if ASCEND else "multiprocessor_count"])
+
+
+def launching_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors are."""
+    if interpreting():
+        return interpreter.launching()
+    return torch.get_device_module(device).device(device)
+
+
+def compiling_only() -> AbstractContextManager[Any]:
+    """Inside, a launch compiles its kernel and builds its launcher, and runs nothing. It holds for all threads."""
+
+    def build(kernel: Any, grid: tuple[int], *args: Any, **options: Any) -> None:
+        if binary := kernel.run(*args, grid=grid, warmup=True, **options):  # The interpreter has none.
+            binary[grid]
+
+    return patch.object(KernelInterface, "__getitem__", lambda kernel, grid: partial(build, kernel, grid))

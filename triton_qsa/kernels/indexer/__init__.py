@@ -1,0 +1,1 @@
+"""The indexer's kernels. Start with `launch`, which runs them in order."""
