@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 from tests.standins import cann_op
 from tests.standins.npu_machine import InlineWorker, StandinNpu
-from tests.support import DEVICE, Runner, restart
+from tests.support import DEVICE, Runner, change, restart
+from triton_qsa.backends import BACKENDS
 from triton_qsa.backends import triton as triton_backend
 from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.bench.measure import poisoned_memory
-from triton_qsa.core.attention.config import default_config, default_for
-from triton_qsa.core.op import Shape
-from triton_qsa.dispatch import choice as dispatch
-from triton_qsa.dispatch import lookup
+from triton_qsa.core.attention.config import default_config
+from triton_qsa.core.indexer.op import IndexerShape
+from triton_qsa.dispatch import choice, lookup
 
 _SLOW_CASES = {"deadline": None, "suppress_health_check": list(HealthCheck), "phases": [Phase.generate, Phase.shrink]}
 settings.register_profile("quick", max_examples=10, derandomize=True, **_SLOW_CASES)
@@ -57,7 +57,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch, tmp_path):
     """No decision, setting or record carries over from the machine or from another test."""
-    for variable in (dispatch.VARIABLE, lookup.VARIABLE):
+    for variable in (choice.VARIABLE, lookup.VARIABLE):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     restart()
@@ -105,17 +105,17 @@ def npu(monkeypatch, inline_workers):
 def configure(monkeypatch):
     """Changes fields of the Triton backend's configuration. Tests start from Ascend's, on any device."""
 
-    real_run = triton_backend.run
+    real_run = BACKENDS["triton"].ops["attention"]
 
-    def change(**fields):
-        def run(problem, _):
-            group = problem.q.shape[1] // problem.k_cache.shape[2]
-            return real_run(problem, replace(default_config(group, "npu"), **fields))
+    def apply(**fields):
+        def run(call, _):
+            group = call.q.shape[1] // call.k_cache.shape[2]
+            return real_run(call, replace(default_config(group, "npu"), **fields))
 
-        monkeypatch.setattr(triton_backend, "run", run)
+        monkeypatch.setitem(BACKENDS["triton"].ops, "attention", run)
 
-    change()
-    return change
+    apply()
+    return apply
 
 
 @pytest.fixture
@@ -140,8 +140,8 @@ def _variant(name, *marks):
 def selector(request, cores, monkeypatch):
     """Each backend of the indexer. Segments and chunks are short, so that small inputs have several."""
     cores(40 if request.param == "triton split" else 2)
-    monkeypatch.setitem(dispatch._FIXED_CONFIGS, "torch", TorchConfig(2**17, 1000))
-    config = default_for(Shape(4, 1, indexer=True), "cuda" if request.param == "triton summed" else "npu")
+    change(monkeypatch, "torch", config=TorchConfig(2**17, 1000))
+    config = IndexerShape(4, 1).default_config("cuda" if request.param == "triton summed" else "npu")
     with triton_backend.forcing(replace(config, segment=2048, step=64 if DEVICE.type == "cuda" else config.step)):
         yield request.param.split()[0]
 

@@ -1,20 +1,21 @@
 """Small inputs, the docs' examples, and a runner that holds a backend to the oracle."""
 
 import re
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 import triton_qsa
 from triton_qsa.autotune import tasks
-from triton_qsa.backends import triton_cache
+from triton_qsa.backends import BACKENDS, triton_cache
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.workloads import make_batch
 from triton_qsa.core import machine
 from triton_qsa.core.attention import reference
-from triton_qsa.dispatch import choice as dispatch
-from triton_qsa.dispatch import lookup
+from triton_qsa.dispatch import choice, lookup
 
 ROOT = Path(__file__).parent.parent
 DEVICE = machine.default_device()
@@ -22,7 +23,7 @@ ON_CPU = DEVICE.type == "cpu"
 
 
 CACHES = (
-    *(dispatch._decide, dispatch.log_once, dispatch._records, triton_cache.ensure),
+    *(choice._decide, choice.log_once, choice._records, triton_cache.ensure),
     *(lookup._tables, lookup.absence, machine.stack, tasks._shared_inputs),
 )
 
@@ -31,6 +32,15 @@ def restart():
     """Forgets what a process reads once."""
     for cached in CACHES:
         cached.cache_clear()
+
+
+def wrap(monkeypatch, backend, op, wrapper):
+    """The backend's op becomes `wrapper(the real one, call, config)`."""
+    monkeypatch.setitem(BACKENDS[backend].ops, op, partial(wrapper, BACKENDS[backend].ops[op]))
+
+
+def change(monkeypatch, backend, **fields):
+    monkeypatch.setitem(BACKENDS, backend, replace(BACKENDS[backend], **fields))
 
 
 def doc_examples(language):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from tests.support import ON_CPU, ROOT, doc_commands, doc_examples
-from triton_qsa.autotune import trials
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.cli import main, report
 from triton_qsa.dispatch import table
@@ -55,7 +54,7 @@ def test_a_command_succeeds(command, request, monkeypatch, tmp_path):
         monkeypatch.setattr(report, "WORKLOADS", ())
     elif arguments[0] != "info":
         request.getfixturevalue("npu")
-        monkeypatch.setattr(trials, "LONG", Request(70, 3))
+        monkeypatch.setattr("triton_qsa.autotune.tunable.LONG", Request(70, 3))
         arguments += ["--heads", "2,1", "--dim", "64"] * ("--model" not in arguments)
         arguments += ["--minutes", "0.05"] * (arguments[0] == "tune")
     assert main(arguments) == 0

@@ -17,8 +17,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from triton_qsa.core.attention.config import is_3_2
 from triton_qsa.core.files import lock, replace_file
+from triton_qsa.core.machine import is_3_2
 from tune.inspect_ir import FAILED
 
 PRINT_SCHEDULE = "--mlir-print-ir-before=convert-hivm-to-std"

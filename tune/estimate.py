@@ -9,14 +9,14 @@ from operator import attrgetter
 from typing import Any
 from unittest.mock import patch
 
-import msgspec
 import torch
 from torch import Tensor
 
 from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.workloads import scatter
-from triton_qsa.core.attention.arguments import Blocks, Problem, TokenSlots
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
 from triton_qsa.core.attention.config import TileConfig
+from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.kernels.attention.tiling import Tiling, tiling
 from tune import inspect_ir
 from tune.schedule import rates
@@ -64,7 +64,7 @@ class Call:
         slots = self.blocks.slots(rows, PAGE_SIZE, self.pages).int()  # type: ignore[arg-type]
         return scatter(slots, self.pages * PAGE_SIZE) if self.scattered else slots
 
-    def problem(self, rows: Tensor, device: str) -> Problem:
+    def problem(self, rows: Tensor, device: str) -> AttentionCall:
         """Q, K and V are zero, as no branch depends on a finite value."""
         q = torch.zeros(len(rows), self.heads[0], DIM, dtype=torch.bfloat16, device=device)
         cache = torch.zeros(1, PAGE_SIZE, self.heads[1], DIM, dtype=torch.bfloat16, device=device)
@@ -74,7 +74,7 @@ class Call:
         if self.op == "sparse_attention":
             meta = torch.empty(len(rows), self.blocks.width, dtype=torch.int32, device="meta")
             selection = TokenSlots(meta if device == "meta" else self.slots(rows))
-        return Problem(q, cache, cache, selection, DIM**-0.5, False)
+        return AttentionCall(q, cache, cache, selection, DIM**-0.5, False)
 
     def _unions(self, tile_rows: int) -> Tensor:
         """For each tile, about how many entries it has."""
@@ -84,10 +84,10 @@ class Call:
 
     def _pool_bytes_from_hbm(self, soc: rates.Soc) -> int:
         """Of K or of V. L2 is taken to keep what consecutive rows touch until it is full, and then to lose it all."""
-        block_bytes = 4 * self.heads[1] * DIM * 2
+        block_bytes = BLOCK_SIZE * self.heads[1] * DIM * 2
         room = (soc.l2_mib * 2**20 - SCRATCH_IN_L2) // (2 * block_bytes)
         indices, table, requests, _, _ = self.blocks
-        touched = torch.zeros(table.numel() * PAGE_SIZE // 4, dtype=torch.bool)
+        touched = torch.zeros(table.numel() * PAGE_SIZE // BLOCK_SIZE, dtype=torch.bool)
         fetched = 0
         for chunk in (indices + requests[:, None] * (len(touched) // len(table))).where(indices >= 0, 0).split(64):
             touched[chunk] = True
@@ -105,7 +105,7 @@ def _sample(unions: Tensor, count: int) -> Tensor:
     ).sort()[0]
 
 
-def _record(call: Call, problem: Problem, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor]:
+def _record(call: Call, problem: AttentionCall, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor]:
     """The call's launches, and the flags that will say where the tile path served."""
     from triton_qsa.kernels.attention.launch import attend
 
@@ -156,9 +156,8 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, cautious: bool =
     rows = torch.arange(len(call.blocks.indices))
     whole, _ = _record(call, call.problem(rows, "meta"), config, soc.cube_cores)
     group, top_k = call.heads[0] // call.heads[1], call.blocks.indices.shape[1]
-    tiled = msgspec.structs.replace(config, queries=max(config.queries, 1))  # The row path is sampled row by row.
-    sizes = tiling(tiled, len(rows), group, call.heads[1], DIM, torch.bfloat16, top_k, soc.cube_cores)
-    is_sample = sizes.splits == 1 or not config.queries
+    sizes = tiling(config, len(rows), group, call.heads[1], DIM, torch.bfloat16, top_k, soc.cube_cores)
+    is_sample = sizes.splits == 1
     unions = call.unions(sizes.queries)
     sample = _sample(unions, max(SAMPLED_JOBS // call.heads[1], 4))
     if is_sample:

@@ -7,8 +7,8 @@ from unittest.mock import patch
 import torch
 
 from triton_qsa.bench.indexer import IndexBatch
-from triton_qsa.core.attention.arguments import Scoring
-from triton_qsa.core.attention.config import SelectConfig
+from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.core.indexer.config import SelectConfig
 from tune.estimate import Estimate, add_launch, checked, misses
 from tune.schedule import rates
 from tune.schedule.execute import execute
@@ -17,19 +17,19 @@ from tune.standin_device import Launch
 SAMPLED_SEGMENTS = 48  # Of the slowest program's tiles. It is always given one whole.
 
 
-def _scoring(inputs: IndexBatch, rows: torch.Tensor) -> Scoring:
+def _scoring(inputs: IndexBatch, rows: torch.Tensor) -> IndexerCall:
     if inputs.is_paged:
         q, cache, table, firsts, lasts = inputs.paged
-        return Scoring(q[rows], cache.squeeze(2), table, firsts[rows], lasts[rows], inputs.top_k)
+        return IndexerCall(q[rows], cache.squeeze(2), table, firsts[rows], lasts[rows], inputs.top_k)
     q, keys, firsts, lasts = inputs.packed
-    return Scoring(q[rows], keys.squeeze(1), None, firsts[rows], lasts[rows], inputs.top_k)
+    return IndexerCall(q[rows], keys.squeeze(1), None, firsts[rows], lasts[rows], inputs.top_k)
 
 
 def estimate_selection(launches: list[Launch], inputs: IndexBatch, config: SelectConfig, soc: rates.Soc) -> Estimate:
     """The program with the most segments is walked, on real scores, since the search's work depends on them."""
     from triton_qsa.kernels.indexer import launch as launch_select
 
-    def record(scoring: Scoring, sizes: Any) -> list[Launch]:
+    def record(scoring: IndexerCall, sizes: Any) -> list[Launch]:
         launches.clear()
         with patch.object(launch_select, "layout", return_value=sizes):
             launch_select.select(scoring, config)

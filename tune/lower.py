@@ -15,21 +15,18 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from triton_qsa.core.attention.arguments import Problem, Scoring
-from triton_qsa.core.attention.config import (
-    COMPILER_OPTIONS,
-    DIMS,
-    MAX_TILE_ROWS,
-    SORT_SIZES,
-    Config,
-    TileConfig,
-    default_config,
-    default_for,
-)
+from triton_qsa.core.attention.arguments import AttentionCall
+from triton_qsa.core.attention.config import MAX_TILE_ROWS, TileConfig, default_config
+from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.config import COMPILER_OPTIONS, KernelConfig
+from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.core.machine import versions
 from triton_qsa.core.op import Shape
+from triton_qsa.core.sizes import DIMS, SORT_SIZES
 from triton_qsa.dispatch import lookup, table
-from triton_qsa.kernels.attention.warmup import warmup_problems, warmup_scorings
+from triton_qsa.kernels.attention import warmup as attention_warmup
+from triton_qsa.kernels.indexer import warmup as indexer_warmup
 from tune import inspect_ir
 from tune.compiler import installed
 from tune.processes import in_new_processes
@@ -41,7 +38,7 @@ GPU_SHARED_BYTES = 227 * 1024
 INDEX_TYPES = (torch.int32, torch.int64)
 
 
-def calls(soc: str, scope: str) -> Iterator[tuple[Problem, TileConfig]]:
+def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
     """Calls that between them reach every specialisation of the defaults and of the shipped tables."""
     device_type = "cuda" if soc == GPU else "npu"
 
@@ -50,12 +47,12 @@ def calls(soc: str, scope: str) -> Iterator[tuple[Problem, TileConfig]]:
         configs: Iterable[TileConfig] = (),
         index_types: Sequence[torch.dtype] = (torch.int32,) * 4,
         top_ks: Sequence[int] = SORT_SIZES[:1],
-    ) -> Iterator[tuple[Problem, TileConfig]]:
-        problems = warmup_problems(shape, index_types, torch.device("meta"), CORES[soc], top_ks)
+    ) -> Iterator[tuple[AttentionCall, TileConfig]]:
+        problems = attention_warmup.calls(shape, index_types, torch.device("meta"), CORES[soc], top_ks)
         return product(problems, configs or [default_config(shape.group, device_type)])
 
     # Ascend's pipeline must compile for a GPU too, where it can be run.
-    yield from warm(Shape(12, 1), [default_config(12, kind) for kind in (device_type, "npu")])
+    yield from warm(AttentionShape(12, 1), [default_config(12, kind) for kind in (device_type, "npu")])
     if scope == "quick":
         return
     for shape, configs in shipped_configs(soc).items():
@@ -63,34 +60,36 @@ def calls(soc: str, scope: str) -> Iterator[tuple[Problem, TileConfig]]:
     if scope == "shipped":
         return
     default = default_config(12, device_type)
-    yield from warm(Shape(12, 1), [replace(default, **changes) for changes in variants(Shape(12, 1), singly=True)])
+    yield from warm(
+        AttentionShape(12, 1), [replace(default, **changes) for changes in variants(AttentionShape(12, 1), singly=True)]
+    )
     all_index_types = list(product(INDEX_TYPES, repeat=4))
     for dim, dtype in product(DIMS, ("bfloat16", "float16")):
         for group in range(1, MAX_TILE_ROWS + 2):
-            yield from warm(Shape(group, 1, dim, dtype))
+            yield from warm(AttentionShape(group, 1, dim, dtype))
         for index_types in all_index_types:
-            yield from warm(Shape(12, 1, dim, dtype), index_types=index_types)
+            yield from warm(AttentionShape(12, 1, dim, dtype), index_types=index_types)
     for group, index_types in product((4, 12), all_index_types):
-        yield from warm(Shape(group, 1), index_types=index_types, top_ks=SORT_SIZES)
+        yield from warm(AttentionShape(group, 1), index_types=index_types, top_ks=SORT_SIZES)
 
 
-def scorings(soc: str, scope: str) -> Iterator[tuple[Scoring, Config]]:
+def scorings(soc: str, scope: str) -> Iterator[tuple[IndexerCall, KernelConfig]]:
     """A sample of the indexer's specialisations."""
     device_type = "cuda" if soc == GPU else "npu"
-    usual = Shape(4, 1, 128, indexer=True)
-    default = default_for(usual, device_type)
+    usual = IndexerShape(4, 1, 128)
+    default = usual.default_config(device_type)
 
     def warm(
-        shape: Shape = usual, config: Config = default, index_type: torch.dtype = torch.int32, top_k: int = 512
-    ) -> Iterator[tuple[Scoring, Config]]:
-        return product(warmup_scorings(shape, index_type, torch.device("meta"), [top_k]), [config])
+        shape: Shape = usual, config: KernelConfig = default, index_type: torch.dtype = torch.int32, top_k: int = 512
+    ) -> Iterator[tuple[IndexerCall, KernelConfig]]:
+        return product(indexer_warmup.calls(shape, [index_type], torch.device("meta"), CORES[soc], [top_k]), [config])
 
     yield from warm()
     if scope == "quick":
         return
-    yield from warm(usual._replace(dim=256), top_k=2048)
+    yield from warm(replace(usual, dim=256), top_k=2048)
     if scope == "all":
-        yield from islice(warm(usual._replace(dim=64, dtype="float16"), index_type=torch.int64, top_k=1024), 1, 2)
+        yield from islice(warm(replace(usual, dim=64, dtype="float16"), index_type=torch.int64, top_k=1024), 1, 2)
         for changes in variants(usual, singly=True):
             yield from islice(warm(config=replace(default, **changes)), 2)
 
@@ -100,7 +99,7 @@ def shipped_configs(soc: str) -> dict[Shape, list[TileConfig]]:
     configs: dict[Shape, list[TileConfig]] = defaultdict(list)
     for stack in map(standin_stack, SOCS if soc in SOCS else [soc]):
         for entry in table.read(lookup.shipped_path(stack)).entries:
-            own = configs[entry.key.shape]
+            own = configs[entry.bucket.shape]
             own += [result.config for result in entry.ranking if result.config and result.config not in own]
     return configs
 
@@ -143,15 +142,15 @@ def lower(soc: str, scope: str) -> tuple[int, int]:
         from triton_qsa.kernels.attention.launch import attend
         from triton_qsa.kernels.indexer.launch import select
 
-        launchers: dict[type, Any] = {Problem: attend, Scoring: select}
+        launchers: dict[type, Any] = {AttentionCall: attend, IndexerCall: select}
         for inputs, config in chain(scorings(soc, scope), calls(soc, scope)):
             launchers[type(inputs)](inputs, config)
             for launch in launches:
                 name = f"{launch.kernel.__name__:17} {_describe(launch):60}"
-                key = id(launch.compiled) if launch.compiled.binary else name
-                if key not in verdicts:
+                identity = id(launch.compiled) if launch.compiled.binary else name
+                if identity not in verdicts:
                     memory, faults = _judge(soc, launch)
-                    verdicts[key] = not faults
+                    verdicts[identity] = not faults
                     sizes = "  ".join(f"{space} {size / 1024:3.0f} KiB" for space, size in memory.items())
                     verdict = "FAILED: " + "; ".join(faults) if faults else "ok"
                     print(f"{soc:14} {name} {sizes}  {verdict}", flush=True)

@@ -9,12 +9,16 @@ from typing import Any
 
 import torch
 
-from triton_qsa.bench.catalogue import PAGE_SIZE, add_inputs
+from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.layer import print_layers
 from triton_qsa.bench.workloads import chosen_inputs, is_decode, mean_context, valid_slots
-from triton_qsa.core.attention.config import SelectConfig, TileConfig
-from triton_qsa.core.op import BLOCK_OP, TOKEN_OP, Shape, key_of, selection_key
+from triton_qsa.cli.options import add_inputs
+from triton_qsa.core.attention.config import TileConfig
+from triton_qsa.core.attention.op import BLOCK_OP, TOKEN_OP, AttentionShape, attention_bucket
+from triton_qsa.core.indexer.config import SelectConfig
+from triton_qsa.core.indexer.op import IndexerShape, indexer_bucket
+from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.dispatch.lookup import first_config
 from tune.estimate import Call, estimate
 from tune.estimate_selection import cube_floor_us, estimate_plain, estimate_selection
@@ -34,8 +38,8 @@ def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
         for name, blocks, scattered in chosen_inputs(args):
             for heads in args.heads if op == TOKEN_OP or not scattered else ():
                 table_tokens = blocks.page_table.shape[1] * PAGE_SIZE if op == BLOCK_OP else None
-                key = key_of(Shape(*heads), len(blocks.positions), blocks.width, table_tokens)
-                config = first_config(key, standin_stack(args.soc))
+                bucket = attention_bucket(AttentionShape(*heads), len(blocks.positions), blocks.width, table_tokens)
+                config = first_config(bucket, standin_stack(args.soc))
                 assert isinstance(config, TileConfig)
                 result = estimate(Call(launches, op, blocks, heads, scattered), config, SOCS[args.soc])
                 baseline = PACKED_CANN_US * heads[1] * valid_slots(blocks) / 2048
@@ -43,7 +47,7 @@ def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
                     "op": op,
                     "soc": args.soc,
                     "workload": name,
-                    "shape": key.shape.label,
+                    "shape": bucket.shape.label,
                     "q_heads": heads[0],
                     "kv_heads": heads[1],
                 }
@@ -58,14 +62,14 @@ def model_selection(args: argparse.Namespace) -> list[dict[str, Any]]:
     records, soc = [], SOCS[args.soc]
     with standin_device(args.soc) as launches:
         for name, blocks, scattered in chosen_inputs(args):
-            for shape in (Shape(heads, 1, dim, indexer=True) for heads, dim in args.indexer if not scattered):
+            for shape in (IndexerShape(heads, 1, dim) for heads, dim in args.indexer if not scattered):
                 rows, top_k = blocks.indices.shape
                 paged = is_decode(rows, len(blocks.page_table))
                 inputs = IndexBatch(blocks.request_ids, blocks.positions, shape, top_k, torch.device("cpu"), paged)
-                key = selection_key(shape, rows, top_k, int(blocks.positions.max()) // 4, paged)
-                config = first_config(key, standin_stack(args.soc))
+                bucket = indexer_bucket(shape, rows, top_k, int(blocks.positions.max()) // BLOCK_SIZE, paged)
+                config = first_config(bucket, standin_stack(args.soc))
                 assert isinstance(config, SelectConfig)
-                case = {"op": key.op, "soc": args.soc, "workload": name, "shape": shape.label}
+                case = {"op": bucket.form, "soc": args.soc, "workload": name, "shape": shape.label}
                 size = {"q_heads": shape.q_heads, "kv_heads": 1, "rows": rows, "context": mean_context(blocks)}
                 baselines = {"baseline_us": None, "cube_floor_us": cube_floor_us(inputs, soc)}
                 if not paged:

@@ -11,11 +11,15 @@ from typing import TypeGuard
 
 from msgspec.structs import replace
 
+from triton_qsa.autotune.attention import Attention
 from triton_qsa.autotune.search import Search, changes
-from triton_qsa.autotune.trials import tuning_trials
-from triton_qsa.bench.catalogue import SHIPPED_SHAPES, heads, positive
-from triton_qsa.core.attention.config import Config, TileConfig, default_config, is_3_2
-from triton_qsa.core.op import BLOCK_OP, Key, Shape
+from triton_qsa.bench.catalogue import TOP_K
+from triton_qsa.cli.options import heads, positive
+from triton_qsa.core.attention.config import TileConfig, default_config
+from triton_qsa.core.attention.op import BLOCK_OP, SHIPPED_SHAPES, AttentionShape
+from triton_qsa.core.config import KernelConfig
+from triton_qsa.core.machine import is_3_2
+from triton_qsa.core.op import Bucket
 from triton_qsa.dispatch import lookup, table
 from triton_qsa.dispatch.table import Candidate, Entry, Result, Table
 from tune.estimate import Call, LoweringError, estimate
@@ -30,12 +34,12 @@ NOTE = "Made by `python -m tune.tables`. Every time is modelled; nothing here ha
 A5_NOTE = "Made by `python -m tune.tables` from the 910C's choices. They lower for the 950, and none has been timed."
 
 
-def _worth_modelling(config: Config, search: Search) -> TypeGuard[TileConfig]:
+def _worth_modelling(config: KernelConfig, search: Search) -> TypeGuard[TileConfig]:
     """The model has nothing to say of compiler options. It never favours the row path, nor small tiles in prefill."""
     assert isinstance(config, TileConfig)
     assert isinstance(search.base, TileConfig)
     changed = set(changes(config, search.base))
-    if search.key.rows <= FEW_ROWS:
+    if search.bucket.rows <= FEW_ROWS:
         return config.queries > 0 and changed <= {"queries", "segment"}
     return config.queries >= search.base.queries // 2 and changed <= {"queries", "segment", "max_context"}
 
@@ -55,8 +59,8 @@ def _finalists(call: Call, search: Search) -> list[TileConfig]:
     return list(distinct.values())[:FINALISTS]
 
 
-def _search(key: Key) -> Search:
-    return Search(key, default_config(key.shape.group, "npu"), "npu", SOCS[SEARCHED_SOC].cube_cores)
+def _search(bucket: Bucket) -> Search:
+    return Search(bucket, default_config(bucket.shape.group, "npu"), "npu", SOCS[SEARCHED_SOC].cube_cores)
 
 
 def _entries(shapes: Sequence[tuple[int, int]], workloads: Sequence[str] | None) -> list[tuple[str, Entry]]:
@@ -65,10 +69,12 @@ def _entries(shapes: Sequence[tuple[int, int]], workloads: Sequence[str] | None)
     with standin_device(SEARCHED_SOC) as launches:
         for pair in shapes:
             finalists: dict[str, list[TileConfig]] = {}
-            trials = sorted(tuning_trials(Shape(*pair), 512, tiny=False).items())  # The block op's come first.
-            for key, trial in (item for item in trials if not workloads or item[1].name in workloads):
-                call, search = Call(launches, key.op, trial.blocks(), pair), _search(key)
-                if key.op == BLOCK_OP:
+            trials = sorted(
+                Attention().tuning_trials(AttentionShape(*pair), TOP_K, tiny=False).items()
+            )  # The block op's come first.
+            for bucket, trial in (item for item in trials if not workloads or item[1].name in workloads):
+                call, search = Call(launches, bucket.form, trial.blocks(), pair), _search(bucket)
+                if bucket.form == BLOCK_OP:
                     finalists[trial.name] = _finalists(call, search)
                 for soc in dict.fromkeys(SOCS.values()):
                     times: dict[Candidate, float] = {
@@ -76,9 +82,9 @@ def _entries(shapes: Sequence[tuple[int, int]], workloads: Sequence[str] | None)
                         for config in finalists[trial.name]
                     }
                     winner, *rest = (Result.of(config, times[config]) for config in search.ranked(times))
-                    entry = Entry.of(key, basis="modelled", note=trial.name, winner=winner, runners_up=tuple(rest))
+                    entry = Entry.of(bucket, basis="modelled", note=trial.name, winner=winner, runners_up=tuple(rest))
                     entries += [(name, entry) for name in SOCS if SOCS[name] == soc]
-                print(f"{key.shape}: {trial}: {changes(finalists[trial.name][0], search.base)}", flush=True)
+                print(f"{bucket.shape}: {trial}: {changes(finalists[trial.name][0], search.base)}", flush=True)
     return entries
 
 

@@ -4,16 +4,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from triton_qsa.autotune.search import axes
-from triton_qsa.core.attention.config import default_for
-from triton_qsa.core.op import Shape, key_of
+from triton_qsa.autotune.ops import TUNABLE
+from triton_qsa.core.op import Shape
 
 
 def variants(shape: Shape, singly: bool) -> list[dict[str, Any]]:
     """One for each value, or else as few as can hold them all. The row path's `queries` of 0 is left out."""
-    default = default_for(shape, "npu")
+    default = shape.default_config("npu")
     found: list[dict[str, Any]] = []
-    for name, values in axes(key_of(shape, 1, 1, None), "npu").items():
+    for name, values in TUNABLE[shape.op].axes(shape.buckets()[0], "npu").items():
         for value in dict.fromkeys(values):
             if value == getattr(default, name) or (name, value) == ("queries", 0):
                 continue

@@ -15,19 +15,21 @@ import torch
 from tests.standins.npu_machine import InlineWorker
 from tests.support import DEVICE, batch, restart
 from triton_qsa import explain, explain_indexer
-from triton_qsa.autotune import search, tasks, trials, worker
-from triton_qsa.backends import cann, triton
-from triton_qsa.backends.torch import TorchConfig, run
+from triton_qsa.autotune import tasks, worker
+from triton_qsa.autotune.attention import Attention
+from triton_qsa.backends import BACKENDS, triton
+from triton_qsa.backends.torch import TorchConfig, attend
 from triton_qsa.bench import contenders
 from triton_qsa.cli import main
 from triton_qsa.core import machine
 from triton_qsa.core.attention.config import default_config
-from triton_qsa.core.op import Shape
+from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.dispatch import lookup
 from triton_qsa.dispatch.journal import PROOF, Journal
 from triton_qsa.dispatch.table import Result
 
-SHAPE, DEFAULT = Shape(2, 1, 64), default_config(2, "npu")
+SHAPE, DEFAULT = AttentionShape(2, 1, 64), default_config(2, "npu")
 OPTIONS = ["--heads", "2,1", "--dim", "64", "--jobs", "1"]
 NO_MEMORY = "NPU out of memory. Tried to allocate 5.03 GiB (NPU 0; 60.96 GiB total capacity)"
 
@@ -35,7 +37,7 @@ NO_MEMORY = "NPU out of memory. Tried to allocate 5.03 GiB (NPU 0; 60.96 GiB tot
 @pytest.fixture
 def tune(npu, monkeypatch, tmp_path):
     """The command, on a machine where the default configuration has passed. Torch computes for the kernels, faster."""
-    monkeypatch.setattr(search, "axes", lambda *_: {"segment": (256, 512)})
+    monkeypatch.setattr(Attention, "axes", lambda *_: {"segment": (256, 512)})
     monkeypatch.setattr(tasks, "TIMED_RUNS", 3)
     monkeypatch.setattr("triton_qsa.kernels.attention.launch.attend", by_torch)
     monkeypatch.setattr(triton, "warmup", lambda *_: None)
@@ -45,19 +47,19 @@ def tune(npu, monkeypatch, tmp_path):
     return ["tune", *OPTIONS, "--selections", str(tmp_path / "own.npz")]
 
 
-def by_torch(problem, _):
-    return *run(problem, TorchConfig()), torch.ones(1)
+def by_torch(call, _):
+    return *attend(call, TorchConfig()), torch.ones(1)
 
 
-def fail(monkeypatch, module, name, error, when=lambda *_: True):
-    real = getattr(module, name)
+def fail(monkeypatch, functions, name, error, when=lambda *_: True):
+    real = functions[name]
 
     def failing(*arguments):
         if when(*arguments):
             raise error
         return real(*arguments)
 
-    monkeypatch.setattr(module, name, failing)
+    monkeypatch.setitem(functions, name, failing)
 
 
 def takes(monkeypatch, seconds):
@@ -111,9 +113,15 @@ def test_a_killed_worker_is_the_machines_failure():
         worker.Worker().call(600, signal.raise_signal, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("backend", [triton, cann])
+@pytest.mark.parametrize("backend", ["triton", "cann"])
 def test_a_workload_that_does_not_fit_bars_nothing_and_a_lower_repeat_works(tune, monkeypatch, backend):
-    fail(monkeypatch, backend, "run", RuntimeError(NO_MEMORY), lambda problem, _: len(problem.q) == 40)
+    fail(
+        monkeypatch,
+        BACKENDS[backend].ops,
+        "attention",
+        RuntimeError(NO_MEMORY),
+        lambda call, _: len(call.q) == 40,
+    )
     with pytest.raises(SystemExit, match=r"out of memory.* No candidate is blamed\. Lower --repeat, or free"):
         main([*tune, "--repeat", "20"])
     assert (faults(), serving()) == ({}, "triton")
@@ -122,19 +130,19 @@ def test_a_workload_that_does_not_fit_bars_nothing_and_a_lower_repeat_works(tune
 
 @pytest.mark.parametrize("command", ["check", "tune"])
 @pytest.mark.parametrize(
-    ("module", "name", "error"),
+    ("functions", "name", "error"),
     [
-        (triton, "run", torch.OutOfMemoryError(NO_MEMORY)),
-        (triton, "warmup", OSError(errno.ENOSPC, "No space left on device")),
-        (tasks, "cores", RuntimeError("the device is busy")),
+        (BACKENDS["triton"].ops, "attention", torch.OutOfMemoryError(NO_MEMORY)),
+        (vars(triton), "warmup", OSError(errno.ENOSPC, "No space left on device")),
+        (vars(tasks), "cores", RuntimeError("the device is busy")),
     ],
 )
 def test_a_machine_in_trouble_takes_no_pass_away_and_a_second_run_works(
-    tune, monkeypatch, command, module, name, error
+    tune, monkeypatch, command, functions, name, error
 ):
     arguments = tune if command == "tune" else ["check", *OPTIONS]
     with monkeypatch.context() as trouble:
-        fail(trouble, module, name, error)
+        fail(trouble, functions, name, error)
         with pytest.raises(SystemExit, match=r"No candidate is blamed\. .*, and run the command again"):
             main(arguments)
     assert (faults(), serving()) == ({}, "triton")
@@ -169,16 +177,16 @@ def test_a_hang_beside_quick_runs_is_the_candidates_until_fresh(tune, monkeypatc
 
 def test_a_peer_that_does_not_fit_is_left_out(tune, npu, monkeypatch, caplog):
     npu.peer_us = 10
-    fail(monkeypatch, contenders, "_tried", RuntimeError(NO_MEMORY))
+    fail(monkeypatch, vars(contenders), "_tried", RuntimeError(NO_MEMORY))
     assert (main(tune), faults()) == (0, {})
     assert "sgl_kernel_npu attention is left out of ctx50" in caplog.text
 
 
 def test_a_top_k_that_the_indexer_declines_is_not_tuned(npu, monkeypatch, capsys):
-    monkeypatch.setattr(trials, "TINY_TOP_K", 4096)
+    monkeypatch.setattr("triton_qsa.autotune.tunable.TINY_TOP_K", 4096)
     assert main(["tune", "--indexer", "4,64"]) == 1
     assert "Not tuned: the 4x64 indexer in bfloat16, as the indexer's kernels take a top_k" in capsys.readouterr().out
-    assert not Journal(DEVICE, lookup.user_folder()).faults(Shape(4, 1, 64, indexer=True))
+    assert not Journal(DEVICE, lookup.user_folder()).faults(IndexerShape(4, 1, 64))
 
 
 @pytest.mark.parametrize("calls", ["attention", "batch-invariant", "a graph's row path", "indexer"])

@@ -101,7 +101,7 @@ def test_faulty_candidates_cost_only_themselves_and_the_winner_serves(machine):
         "multibuffer=False: RuntimeError: the aicore execution is abnormal",
     ):
         assert f"Failed: (2,1) {reason}" in report
-    assert re.search(r"\(2,1\) +block +8 +ctx50 x1 \w+ +100 +50 +300 +40 +queries=0 +new", report)
+    assert re.search(r"\(2,1\) +blocks +8 +ctx50 x1 \w+ +100 +50 +300 +40 +queries=0 +new", report)
     assert "There is no" not in report
     assert re.search(r"2/2 .* at most 0:\d\d:\d\d left", report)
 
@@ -139,8 +139,8 @@ def test_two_runs_at_once_keep_each_others_results(machine):
     for process in [machine.tune("--jobs", "1", heads=heads) for heads in ("2,1", "4,1")]:
         finish(process)
     assert sorted(entry.q_heads for entry in machine.entries()) == [2, 2, 4, 4]
-    proofs = [record["shape"][0] for record in map(json.loads, machine.journal()) if record["trial"] == "proof"]
-    assert sorted(proofs) == [2, 4]
+    proofs = [record["shape"][:5] for record in map(json.loads, machine.journal()) if record["trial"] == "proof"]
+    assert sorted(proofs) == ["(2,1)", "(4,1)"]
 
 
 def test_check_survives_a_crash_and_withholds_its_pass(machine):

@@ -2,14 +2,17 @@ import pytest
 from msgspec.structs import replace
 
 from triton_qsa.autotune.search import Search, changes
-from triton_qsa.core.attention.config import default_config, default_for
-from triton_qsa.core.op import Shape, key_of, selection_key
+from triton_qsa.core.attention.config import default_config
+from triton_qsa.core.attention.op import AttentionShape, attention_bucket
+from triton_qsa.core.indexer.op import IndexerShape, indexer_bucket
 
 NPU, GPU = default_config(12, "npu"), default_config(12, "cuda")
 
 
 def neighbours(rows, table_tokens, base=NPU, device_type="npu", shared_kib=0):
-    search = Search(key_of(Shape(24, 2), rows, 2051, table_tokens), base, device_type, 20, shared_kib)
+    search = Search(
+        attention_bucket(AttentionShape(24, 2), rows, 2051, table_tokens), base, device_type, 20, shared_kib
+    )
     return [changes(config, base) for config in search.untried({base: 1.0})]
 
 
@@ -21,11 +24,14 @@ def test_prefill_searches_tiles_thresholds_chunks_and_options():
 
 @pytest.mark.parametrize("line_3_2", [False, True])
 def test_what_the_3_2_line_miscompiles_is_not_tried_there(line_3_2):
-    indexer = Shape(4, 1, 128, indexer=True)
+    indexer = IndexerShape(4, 1, 128)
     tried = []
-    for key in key_of(Shape(24, 2), 8192, 2051, None), selection_key(indexer, 8192, 512, 9000, paged=False):
-        base = default_for(key.shape, "npu")
-        tried += [changes(c, base) for c in Search(key, base, "npu", 20, line_3_2=line_3_2).untried({base: 1.0})]
+    for bucket in (
+        attention_bucket(AttentionShape(24, 2), 8192, 2051, None),
+        indexer_bucket(indexer, 8192, 512, 9000, paged=False),
+    ):
+        base = bucket.shape.default_config("npu")
+        tried += [changes(c, base) for c in Search(bucket, base, "npu", 20, line_3_2=line_3_2).untried({base: 1.0})]
     assert [change in tried for change in ({"unit_flag": True}, {"step": 256})] == [not line_3_2] * 2
     assert {"step": 64} in tried
 
@@ -47,11 +53,11 @@ def test_draft_rows_keep_sharing_a_gather():
 
 
 def test_a_base_that_fails_still_has_neighbours():
-    search = Search(key_of(Shape(24, 2), 4, 2051, None), NPU, "npu", 20)
+    search = Search(attention_bucket(AttentionShape(24, 2), 4, 2051, None), NPU, "npu", 20)
     assert search.untried({})[0] == NPU
     assert search.untried({"cann": 1.0}, failed=[NPU]) == search.untried({})[1:]
 
 
 def test_tiles_are_still_searched_while_the_row_path_leads():
-    search = Search(key_of(Shape(24, 2), 4, 2051, None), NPU, "npu", 20)
+    search = Search(attention_bucket(AttentionShape(24, 2), 4, 2051, None), NPU, "npu", 20)
     assert replace(NPU, segment=128) in search.untried({NPU: 2.0, replace(NPU, queries=0): 1.0})

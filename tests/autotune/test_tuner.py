@@ -11,13 +11,14 @@ import torch
 from tests.support import DEVICE, ON_CPU, batch, restart
 from triton_qsa import explain
 from triton_qsa.autotune import search, trials
-from triton_qsa.bench.indexer import INDEXER_PEERS
+from triton_qsa.autotune.attention import Attention
+from triton_qsa.autotune.indexer import Indexer
+from triton_qsa.bench.indexer import PEERS
 from triton_qsa.cli import main
 from triton_qsa.core import machine
-from triton_qsa.core.attention.arguments import Scoring
 from triton_qsa.core.attention.config import default_config
-from triton_qsa.dispatch import choice as dispatch
-from triton_qsa.dispatch import lookup, table
+from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.dispatch import choice, lookup, table
 
 TUNE = ["tune", "--heads", "2,1", "--dim", "64", "--jobs", "1", "--minutes", "30"]
 DEFAULT = default_config(2, "npu")
@@ -25,7 +26,7 @@ DEFAULT = default_config(2, "npu")
 
 @pytest.fixture(autouse=True)
 def small_space(monkeypatch):
-    monkeypatch.setattr(search, "axes", lambda *_: {"segment": (256, 512), "unit_flag": (None, True)})
+    monkeypatch.setattr(Attention, "axes", lambda *_: {"segment": (256, 512), "unit_flag": (None, True)})
 
 
 @pytest.fixture
@@ -88,7 +89,7 @@ def test_a_subtly_wrong_candidate_never_wins(npu, one_workload, capsys, fault, r
 
 
 def test_a_winner_that_fails_later_loses_its_earlier_wins(npu, monkeypatch):
-    monkeypatch.setattr(search, "axes", lambda *_: {"segment": (256, 512)})
+    monkeypatch.setattr(Attention, "axes", lambda *_: {"segment": (256, 512)})
     npu.factors, npu.faults = {"segment=256": 0.1}, {"segment=256": "wrong_for_blocks_in_prefill"}
     assert main(TUNE) == 0
     assert winners() == ["default"] * 4
@@ -106,13 +107,13 @@ def test_the_indexer_is_tuned_proved_and_dispatched_alike(npu, monkeypatch, caps
     def chosen():
         restart()
         q, bounds = torch.zeros(12, 4, 64, dtype=torch.bfloat16), torch.zeros(12, dtype=torch.int32)
-        return dispatch.decide(dispatch.describe_scoring(Scoring(q, q[:, 0], None, bounds, bounds, 16)), "auto")
+        return choice.decide(IndexerCall(q, q[:, 0], None, bounds, bounds, 16).case(), "auto")
 
     assert chosen().backend == "torch"
     assert "Run `triton-qsa check --indexer 4,64 --dtype bfloat16`" in caplog.text
-    monkeypatch.setattr(search, "axes", lambda *_: {"segment": (2048, 4096, 8192)})
+    monkeypatch.setattr(Indexer, "axes", lambda *_: {"segment": (2048, 4096, 8192)})
     monkeypatch.setattr("triton_qsa.autotune.tasks.TIMED_RUNS", 3)
-    monkeypatch.setitem(INDEXER_PEERS, "einsum and topk", lambda _: importlib.import_module("none"))
+    monkeypatch.setitem(PEERS, "einsum and topk", lambda _: importlib.import_module("none"))
     npu.factors, npu.faults = {"segment=2048": 0.1, "segment=4096": 0.5}, {"segment=2048": "wrong"}
     assert main(["tune", "--indexer", "4,64", "--jobs", "1"]) == 0
     assert "Failed: 4x64 segment=2048: the selection isn't the reference's" in capsys.readouterr().out
@@ -193,7 +194,7 @@ def test_other_entries_and_notes_survive(npu, one_workload):
 
 
 def test_a_failure_to_build_inputs_blames_no_candidate(npu, monkeypatch):
-    monkeypatch.setattr("triton_qsa.autotune.tasks.fill_batch", lambda *_, **__: [][0])
+    monkeypatch.setattr("triton_qsa.autotune.attention.fill_batch", lambda *_, **__: [][0])
     with pytest.raises(SystemExit, match="a worker couldn't build the inputs of tiny decode"):
         main(TUNE)
     assert not next(lookup.user_folder().glob("journals/*.jsonl")).read_bytes()

@@ -5,11 +5,10 @@ import sys
 import pytest
 import torch
 
-from tests.support import Runner, batch, indices, tensors
+from tests.support import Runner, batch, change, indices, tensors
 from triton_qsa import sparse_attention
 from triton_qsa.backends.cann import CannConfig
 from triton_qsa.core import machine
-from triton_qsa.dispatch import choice as dispatch
 
 cann = Runner("cann")
 
@@ -24,7 +23,7 @@ def test_packs_only_the_referenced_slots(cann_calls):
 
 
 def test_chunks_the_rows(cann_calls, monkeypatch):
-    monkeypatch.setitem(dispatch._FIXED_CONFIGS, "cann", CannConfig(chunk_slots=4 * 35))
+    change(monkeypatch, "cann", config=CannConfig(chunk_slots=4 * 35))
     cann.both(batch((100, 10)), path=None)
     assert [call["query"].shape[1] for call in cann_calls] == [4, 4, 2] * 2
 

@@ -10,7 +10,9 @@ from tests.allocations import Allocations
 from tests.support import indices, tensors
 from triton_qsa.backends import torch as backend
 from triton_qsa.core.attention import reference
-from triton_qsa.core.attention.arguments import Problem, Scoring, TokenSlots
+from triton_qsa.core.attention.arguments import AttentionCall, TokenSlots
+from triton_qsa.core.indexer import reference as indexer_reference
+from triton_qsa.core.indexer.arguments import IndexerCall
 
 CONFIG = backend.TorchConfig(2**14, 100)
 REQUESTS, LENGTHS = [2, 2, 0, 2, -1, 1, 1, 3], [240, 101, 17, 200, 50, 16, 9999, 50]
@@ -23,8 +25,8 @@ def scoring(paged, requests=REQUESTS, lengths=LENGTHS, device="cpu"):
     keys, starts = cache[table].flatten(0, 2), requests * 240
     ends = starts + torch.tensor(lengths).clamp(max=240)
     arguments = (q, cache, table, requests, torch.tensor(lengths)) if paged else (q, keys, None, starts, ends)
-    expected = reference.select(q, keys[:, None], starts.tolist(), ends.tolist(), 16)
-    return Scoring(*(x if x is None else x.to(device) for x in arguments), 16), expected
+    expected = indexer_reference.select(q, keys[:, None], starts.tolist(), ends.tolist(), 16)
+    return IndexerCall(*(x if x is None else x.to(device) for x in arguments), 16), expected
 
 
 @pytest.mark.parametrize("paged", [False, True])
@@ -40,7 +42,7 @@ def test_both_ways_pass_over_missing_pages(monkeypatch, on_host):
     monkeypatch.setattr(backend, "_on_host", lambda _: on_host)
     call, _ = scoring(paged=True)
     call.page_table[:, ::2] = torch.tensor([[-1], [45], [-7]])
-    expected = reference.select_paged(call.q, call.keys[:, :, None], call.page_table, REQUESTS, LENGTHS, 16)
+    expected = indexer_reference.select_paged(call.q, call.keys[:, :, None], call.page_table, REQUESTS, LENGTHS, 16)
     assert backend.select(call, CONFIG).tolist() == expected
 
 
@@ -54,7 +56,7 @@ def test_attentions_temporaries_are_bounded_for_every_shape(rows, heads, width):
     slots = indices(torch.randint(40, (rows, width)))
     slots[0, : width // 2] = -1
     with Allocations() as allocations:
-        result = backend.run(Problem(q, k[:, None], v[:, None], TokenSlots(slots), 0.2, True), CONFIG)
+        result = backend.attend(AttentionCall(q, k[:, None], v[:, None], TokenSlots(slots), 0.2, True), CONFIG)
     assert max(allocations.sizes[2:]) <= 4 * CONFIG.chunk_elements  # After the output and the LSE.
     assert not reference.mismatch(result, reference.attention(q, k, v, slots.tolist(), 0.2))
 
@@ -64,11 +66,11 @@ def test_attentions_temporaries_are_bounded_for_every_shape(rows, heads, width):
 def test_the_indexers_temporaries_are_bounded_for_many_heads(monkeypatch, on_host, rows, heads, keys):
     monkeypatch.setattr(backend, "_on_host", lambda _: on_host)
     q, k = (torch.randint(-3, 4, size).bfloat16() for size in ((rows, heads, 64), (keys, 1, 64)))
-    call = Scoring(q, k[:, 0], None, torch.full((rows,), 0), torch.full((rows,), keys), 2)
+    call = IndexerCall(q, k[:, 0], None, torch.full((rows,), 0), torch.full((rows,), keys), 2)
     with Allocations() as allocations:
         out = backend.select(call, CONFIG)
     assert max(allocations.sizes) <= 4 * CONFIG.chunk_elements
-    assert out.tolist() == reference.select(q, k, [0] * rows, [keys] * rows, 2)
+    assert out.tolist() == indexer_reference.select(q, k, [0] * rows, [keys] * rows, 2)
 
 
 @pytest.mark.parametrize("paged", [False, True])

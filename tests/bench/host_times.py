@@ -15,10 +15,10 @@ import torch
 
 import triton_qsa
 from triton_qsa.bench.catalogue import Request
-from triton_qsa.bench.indexer import INDEXER_PEERS, IndexBatch
+from triton_qsa.bench.indexer import PEERS, IndexBatch
 from triton_qsa.bench.workloads import make_batch, request_rows
 from triton_qsa.core import machine
-from triton_qsa.core.op import Shape
+from triton_qsa.core.indexer.op import IndexerShape
 
 CPU = torch.device("cpu")
 ATTENTION = {"1 row at 3K": [Request(3001, 1)], "300 rows at 41K": [Request(41_003, 300)]}
@@ -61,7 +61,7 @@ def plain_merge(outputs, lses):
 
 
 def index_inputs(name):
-    return IndexBatch(*request_rows(SELECTION[name]), Shape(4, 1, 128, indexer=True), 512, CPU, "paged" in name)
+    return IndexBatch(*request_rows(SELECTION[name]), IndexerShape(4, 1, 128), 512, CPU, "paged" in name)
 
 
 def attention():
@@ -77,7 +77,7 @@ def selection():
     """The torch backend, then `einsum` and `topk` told each request's range."""
     for name in SELECTION:
         inputs = index_inputs(name)
-        show(name, inputs.call("torch"), INDEXER_PEERS["einsum and topk"](inputs))
+        show(name, inputs.call("torch"), PEERS["einsum and topk"](inputs))
 
 
 def merge():

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from triton_qsa.bench.selections import read_windows, select
+from triton_qsa.bench.selections import select
+from triton_qsa.core.recordings import read_windows
 
 
 def selections(prefix, rows=256, seed=0):

@@ -16,14 +16,15 @@ from tests.cli.models import save_model
 from tests.cli.pipes import closed_pipe
 from tests.support import DEVICE, batch
 from triton_qsa import sparse_attention
-from triton_qsa.bench import contenders
+from triton_qsa.backends import BACKENDS
+from triton_qsa.bench.attention import SUITE, AttentionInputs
 from triton_qsa.bench.catalogue import WORKLOADS, Request, Workload
+from triton_qsa.bench.contenders import contenders
 from triton_qsa.bench.indexer import IndexInputs, Unordered
 from triton_qsa.bench.measure import measure, planning_us
-from triton_qsa.bench.workloads import Inputs
 from triton_qsa.cli import bench, main
 from triton_qsa.core.attention import reference
-from triton_qsa.core.op import Shape
+from triton_qsa.core.indexer.op import IndexerShape
 
 QUICK = ["bench", "--heads", "3,1", "--runs", "2"]
 
@@ -56,7 +57,7 @@ def test_runs_a_users_selections_and_keeps_their_names_as_text(window, capsys):
 
 def test_a_wrong_peer_is_not_timed_a_missing_one_is_named_and_neither_fails_the_run(window, monkeypatch, capsys):
     field = {"wrong": lambda inputs: lambda: inputs.batch.q, "absent": lambda _: __import__("no_such_peer")}
-    monkeypatch.setitem(contenders.PEERS, DEVICE.type, field | {"broken": lambda _: [][0]})
+    monkeypatch.setitem(SUITE.peers, DEVICE.type, field | {"broken": lambda _: [][0]})
     assert main([*QUICK, "--selections", str(window)]) == 0
     report = capsys.readouterr().out
     assert "wrong failed: WrongResultError: the output is outside" in report
@@ -85,7 +86,7 @@ def test_ctrl_c_keeps_the_records_in_every_output_and_a_kill_would_too(window, t
         so_far.extend([capsys.readouterr().err, out.exists() and json.loads(out.read_text())])
         raise KeyboardInterrupt
 
-    monkeypatch.setitem(contenders.PEERS, DEVICE.type, {"slow": interrupt})
+    monkeypatch.setitem(SUITE.peers, DEVICE.type, {"slow": interrupt})
     assert main([*QUICK, "--selections", str(window), "--json", str(out), "--plot", str(tmp_path / "out.png")]) == 130
     saved = json.loads(out.read_text())
     assert [record["contender"].split(" ", 1)[1] for record in saved["records"][:2]] == ["block op", "token op"]
@@ -210,7 +211,7 @@ def _standin_sglang_decode(q, k_cache, v_cache, req_to_token, row_req_pool_indic
 
 
 @pytest.mark.parametrize(
-    ("device_type", "name"), [(kind, name) for kind in ("npu", "cuda") for name in contenders.contenders(kind)]
+    ("device_type", "name"), [(kind, name) for kind in ("npu", "cuda") for name in contenders("attention", kind)]
 )
 def test_each_contender_gets_inputs_in_its_own_form(monkeypatch, cann_calls, device_type, name):
     """The peers are stand-ins with the signatures of sgl-kernel-npu and SGLang 1.0.1."""
@@ -222,13 +223,13 @@ def test_each_contender_gets_inputs_in_its_own_form(monkeypatch, cann_calls, dev
     )
     monkeypatch.setitem(sys.modules, "sgl_kernel_npu.operators.attention", npu)
     monkeypatch.setitem(sys.modules, "sglang.srt.layers.attention.qsa.sparse_attn", gpu)
-    inputs = Inputs(batch((200, 4), (9, 3), dim=256))
-    record = measure(contenders.contenders(device_type)[name](inputs), inputs, runs=1)
+    inputs = AttentionInputs(batch((200, 4), (9, 3), dim=256))
+    record = measure(contenders("attention", device_type)[name](inputs), inputs, runs=1)
     assert record["tile_share"] == (1 if name.startswith("triton") else None)
 
 
 def test_a_wrong_row_outside_the_sample_is_caught():
-    inputs = Inputs(batch((200, 200)))
+    inputs = AttentionInputs(batch((200, 200)))
     out = sparse_attention(*inputs.slots, backend="torch")
     assert 1 not in inputs.sampled_rows
     assert inputs.mismatch([out]) is None
@@ -252,15 +253,15 @@ def test_planning_is_timed_without_the_attention(monkeypatch):
     monkeypatch.setattr(
         KernelInterface, "__getitem__", lambda k, grid: launched.append(k.fn.__name__) or launch(k, grid)
     )
-    assert planning_us(Inputs(batch((100, 9))), 1) > 0
+    assert planning_us(AttentionInputs(batch((100, 9))), 1) > 0
     assert launched == ["prepare_kernel", "block_keys_kernel", "union_kernel"]
 
 
 def test_a_wrong_selection_is_caught_in_any_row(monkeypatch):
     rows = torch.zeros(200, dtype=torch.int32), torch.arange(300, 500)
-    inputs = IndexInputs(*rows, Shape(4, 1, 64, indexer=True), 16, DEVICE, False)
+    inputs = IndexInputs(*rows, IndexerShape(4, 1, 64), 16, DEVICE, False)
     right = inputs.call("torch")()
-    monkeypatch.delattr("triton_qsa.backends.torch.select")  # Its time would count against the first candidate.
+    monkeypatch.delitem(BACKENDS["torch"].ops, "indexer")  # Its time would count against the first candidate.
     assert (inputs.mismatch([right]), inputs.mismatch(Unordered(right.flip(1)))) == (None, None)
     assert inputs.mismatch(Unordered(right.roll(1, 0))) == "it doesn't select the best keys"
     assert inputs.mismatch([right.flip(1)]) == "the selection isn't the reference's"

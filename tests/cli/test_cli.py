@@ -8,17 +8,18 @@ import triton
 from triton.runtime.interpreter import InterpreterBuilder
 
 from tests.cli.models import save_model
-from tests.support import ON_CPU
+from tests.support import ON_CPU, batch, wrap
+from triton_qsa import sparse_attention
 from triton_qsa.autotune import trials
-from triton_qsa.backends import torch as torch_backend
+from triton_qsa.autotune.attention import Attention
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.cli import check, main
-from triton_qsa.core.op import Shape
+from triton_qsa.core.attention.op import AttentionShape
 
 
 @pytest.fixture
 def one_trial(monkeypatch, inline_workers):
-    trial = trials.Trial("small", Shape(4, 1), (Request(20, 4),), top_k=4, path="tile")
+    trial = trials.Trial("small", AttentionShape(4, 1), (Request(20, 4),), top_k=4, path="tile")
     monkeypatch.setattr(check, "check_trials", lambda *_, **__: [trial])
     monkeypatch.setattr(check, "_config_rows", lambda *_: [])
 
@@ -32,14 +33,13 @@ def test_check_shows_the_tile_path_with_no_variable_set():
 
 
 def test_check_fails_on_a_wrong_result(one_trial, monkeypatch, capsys):
-    right = torch_backend.run
-    monkeypatch.setattr(torch_backend, "run", lambda problem, config: right(problem._replace(scale=1.0), config))
+    wrap(monkeypatch, "torch", "attention", lambda right, call, config: right(call._replace(scale=1.0), config))
     assert main(["check"]) == 1
     assert "FAIL blocks (4,1) bf16 4 x 19 torch: the output is outside" in capsys.readouterr().out
 
 
 def test_check_reports_a_crash_and_goes_on(one_trial, monkeypatch, capsys):
-    monkeypatch.setattr("triton_qsa.backends.triton.run", lambda *_: [][0])
+    wrap(monkeypatch, "triton", "attention", lambda *_: [][0])
     assert main(["check"]) == 1
     report = capsys.readouterr().out
     assert "IndexError: list index out of range" in report
@@ -59,7 +59,9 @@ def test_full_needs_an_accelerator():
 
 
 def test_full_adds_the_long_case():
-    assert [(trial.size, trial.top_k) for trial in trials.full_trials(Shape(16, 2))] == [((7810, 65_536), 512)] * 2
+    assert [(trial.size, trial.top_k) for trial in Attention().full_trials(AttentionShape(16, 2))] == [
+        ((7810, 65_536), 512)
+    ] * 2
 
 
 def test_info_names_versions_and_reasons(monkeypatch, capsys):
@@ -108,6 +110,8 @@ def test_an_interpreter_that_cannot_serve_is_named_with_its_cure(monkeypatch, ca
     for command in ("check", "tune", "probe"):
         with pytest.raises(SystemExit, match=message):
             main([command])
+    with pytest.raises(RuntimeError, match=message):
+        sparse_attention(*batch((20, 2)).as_slots(), backend="triton")
     assert main(["info"]) == 0
     assert re.search(f"triton not available: .*{message}", capsys.readouterr().out)
 

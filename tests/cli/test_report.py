@@ -21,7 +21,7 @@ from triton_qsa.cli import main, report
 COMMANDS = """
 import ctypes, os, sys, time
 command = sys.argv[1]
-print("Device:   Ascend910_9362" if command == "info" else f"started {sys.argv[1:]} as {os.getpid()}")
+print(f"started {sys.argv[1:]} as {os.getpid()}")
 exec(os.environ.get(f"ON_{command}", ""))
 """
 
@@ -30,6 +30,7 @@ exec(os.environ.get(f"ON_{command}", ""))
 def standin(monkeypatch, tmp_path):
     monkeypatch.setattr(report, "PROGRAM", (sys.executable, "-c", COMMANDS))
     monkeypatch.setattr(report, "WORKLOADS", ("serving",))
+    monkeypatch.setattr(report, "_may_have_accelerator", lambda _: True)
     return tmp_path / "report.txt"
 
 

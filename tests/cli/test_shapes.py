@@ -3,15 +3,17 @@ import os
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from tests.cli.models import QSA, save_in_hub_cache, save_model
 from triton_qsa.cli import main
 from triton_qsa.cli.model_config import read_model
 from triton_qsa.cli.shapes import chosen_shapes
-from triton_qsa.core.op import Shape
+from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.indexer.op import IndexerShape
 
-INDEXER = Shape(4, 1, 128, "bfloat16", indexer=True)
-FP16 = Shape(24, 2, 256, "float16")
+INDEXER = IndexerShape(4, 1, 128, "bfloat16")
+FP16 = AttentionShape(24, 2, 256, "float16")
 
 
 @pytest.fixture
@@ -28,7 +30,7 @@ def chosen(monkeypatch):
 def test_a_rank_gets_its_share_of_the_heads_and_the_whole_indexer(tmp_path, tp, heads):
     config = {"text_config": QSA, "vision_config": {"num_attention_heads": 16}, "dtype": "bfloat16"}
     (tmp_path / "config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
-    assert read_model(tmp_path, tp) == ([*(Shape(*pair) for pair in heads), INDEXER], 512)
+    assert read_model(tmp_path, tp) == ([*(AttentionShape(*pair) for pair in heads), INDEXER], 512)
 
 
 def test_a_flat_config_with_its_own_dtype_and_budget(tmp_path):
@@ -45,8 +47,8 @@ def test_a_flat_config_with_its_own_dtype_and_budget(tmp_path):
         ({"dtype": "float16", "text_config": {"dtype": None}}, [], [FP16, INDEXER]),
         ({"dtype": "bfloat16", "text_config": {"torch_dtype": "float16"}}, [], [FP16, INDEXER]),
         ({"dtype": "bfloat16"}, ["--dtype", "float16"], [FP16, INDEXER]),
-        ({"dtype": "float16"}, ["--dtype", "bfloat16", "--dim", "64"], [Shape(24, 2, 64), INDEXER]),
-        ({}, ["--dtype", "float16", "--indexer", "4,128"], [FP16, INDEXER, INDEXER._replace(dtype="float16")]),
+        ({"dtype": "float16"}, ["--dtype", "bfloat16", "--dim", "64"], [AttentionShape(24, 2, 64), INDEXER]),
+        ({}, ["--dtype", "float16", "--indexer", "4,128"], [FP16, INDEXER, replace(INDEXER, dtype="float16")]),
     ],
 )
 def test_the_dtypes_are_those_that_sglang_calls(chosen, tmp_path, config, options, shapes):
@@ -105,6 +107,6 @@ def test_a_hub_id_needs_only_its_config(chosen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in save_in_hub_cache(tmp_path, "acme/Qwen4").items():
         monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
-    assert chosen("--model", "acme/Qwen4", "--tp", "2") == [Shape(12, 1), INDEXER]
+    assert chosen("--model", "acme/Qwen4", "--tp", "2") == [AttentionShape(12, 1), INDEXER]
     with pytest.raises(SystemExit, match=r"no file or folder acme/Qwen5, and the hub gave no config\.json for .*$"):
         chosen("--model", "acme/Qwen5")

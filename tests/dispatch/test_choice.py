@@ -13,24 +13,29 @@ from msgspec.structs import replace
 import triton_qsa
 from tests.support import DEVICE, ON_CPU, batch, every_other, indices, restart, tensors
 from triton_qsa import explain, explain_indexer, sparse_attention
+from triton_qsa.backends import BACKENDS
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.core import machine
-from triton_qsa.core.attention import reference
 from triton_qsa.core.attention.config import default_config
-from triton_qsa.core.op import Shape, key_of
-from triton_qsa.dispatch import choice as dispatch
-from triton_qsa.dispatch import lookup, table
+from triton_qsa.core.attention.op import AttentionShape, attention_bucket
+from triton_qsa.core.indexer import reference
+from triton_qsa.core.indexer.op import IndexerShape
+from triton_qsa.core.op import Case
+from triton_qsa.dispatch import choice, lookup, table
 from triton_qsa.dispatch.journal import PROOF, Journal
 from triton_qsa.dispatch.table import Entry, Result
+from triton_qsa.dispatch.warmup import triton_configs
 
 on_cpu = pytest.mark.skipif(not ON_CPU, reason="about a machine with no accelerator")
-SHAPE = Shape(24, 2)
+SHAPE = AttentionShape(24, 2)
 USERS_TABLE = Path(__file__).parent / "format_1.json"
 USERS_CONFIG = table.read(USERS_TABLE).entries[0].winner.config
 
 
 def decide(backend="auto", device=DEVICE, shape=SHAPE, rows=8000, **changes):
-    return dispatch.decide(dispatch.typical(device, key_of(shape, rows, 2051, 16_000))._replace(**changes), backend)
+    return choice.decide(
+        replace(shape.typical_case(device, attention_bucket(shape, rows, 2051, 16_000)), **changes), backend
+    )
 
 
 def record(config, fault=None, trial=PROOF):
@@ -61,7 +66,7 @@ def test_a_gpu_gets_triton_where_it_can_run_and_has_not_failed(monkeypatch):
     decision = decide(device=h100)
     assert (decision.config, decision.reasons["torch"]) == (default_config(12, "cuda"), "triton comes first")
     assert decision.source == "shipped table H100.json, untuned at 8192 rows"
-    assert "the head dimension is 96" in decide(device=h100, shape=Shape(24, 2, 96)).reasons["triton"]
+    assert "the head dimension is 96" in decide(device=h100, shape=AttentionShape(24, 2, 96)).reasons["triton"]
     Journal(h100, lookup.user_folder()).add(SHAPE, "decode", Result.of(decision.config, fault="wrong"))
     restart()
     assert decide(device=h100).backend == "torch"
@@ -69,7 +74,7 @@ def test_a_gpu_gets_triton_where_it_can_run_and_has_not_failed(monkeypatch):
 
 def test_an_unchecked_npu_gets_cann_and_one_warning(npu, caplog):
     assert [decide(rows=rows).backend for rows in (1, 100, 8000)] == ["cann"] * 3
-    assert decide(shape=Shape(3, 1)).backend == "cann"
+    assert decide(shape=AttentionShape(3, 1)).backend == "cann"
     assert decide(capturing=True).backend == "torch"
     assert decide("triton").backend == "triton"
     (warning,) = caplog.messages
@@ -80,13 +85,13 @@ def test_the_users_table_then_the_shipped_one_then_the_default(users_table):
     assert decide("triton").config == USERS_CONFIG
     assert decide("triton").source == f"user's table {users_table}, measured at 8192 rows"
     assert decide("triton", rows=256).source == "shipped table Ascend910_9362-triton3.6.json, modelled at 256 rows"
-    assert decide("triton", shape=Shape(5, 1)).source == "built-in default"
+    assert decide("triton", shape=AttentionShape(5, 1)).source == "built-in default"
 
 
 def test_a_pass_is_for_one_configuration_and_shape(users_table):
     record(default_config(12, "npu"))
     assert (decide().backend, decide(rows=256).backend) == ("cann", "triton")
-    assert decide(shape=Shape(12, 1)).backend == "cann"
+    assert decide(shape=AttentionShape(12, 1)).backend == "cann"
     record(USERS_CONFIG, trial="decode")
     assert decide().backend == "cann"
     record(USERS_CONFIG)
@@ -119,7 +124,7 @@ def test_a_record_that_was_cut_short_costs_no_other(npu):
 def test_the_decisions_configuration_is_what_runs(users_table, npu, monkeypatch):
     ran = []
     monkeypatch.setattr(
-        "triton_qsa.kernels.attention.launch.attend", lambda problem, config: ran.append(config) or [None] * 3
+        "triton_qsa.kernels.attention.launch.attend", lambda call, config: ran.append(config) or [None] * 3
     )
     b = batch((10, 600), heads=(24, 2), dim=256, top_k=512)
     triton_qsa.block_sparse_attention(*b, backend="triton")
@@ -130,11 +135,11 @@ def test_the_decisions_configuration_is_what_runs(users_table, npu, monkeypatch)
 
 
 def test_warmup_takes_every_configuration_that_may_serve_and_no_untried_one(users_table):
-    assert dispatch.triton_configs(DEVICE, SHAPE, "auto") == []
+    assert triton_configs(DEVICE, SHAPE, "auto") == []
     record(USERS_CONFIG)
-    assert dispatch.triton_configs(DEVICE, SHAPE, "auto") == [USERS_CONFIG]
+    assert triton_configs(DEVICE, SHAPE, "auto") == [USERS_CONFIG]
     everything = {decide("triton", rows=rows).config for rows in (1, 32, 256, 8000)}
-    assert set(dispatch.triton_configs(DEVICE, SHAPE, "triton")) >= everything
+    assert set(triton_configs(DEVICE, SHAPE, "triton")) >= everything
     assert len(everything) >= 3
 
 
@@ -148,10 +153,11 @@ def test_warmup_takes_every_configuration_that_may_serve_and_no_untried_one(user
     ],
 )
 def test_what_an_npu_cannot_run_is_declined(monkeypatch, name, compiler, dense_dim, reason):
+    monkeypatch.setattr(machine, "interpreting", lambda: False)
     monkeypatch.setattr(machine, "device_name", lambda _: name)
     monkeypatch.setattr(machine, "stack", lambda _: machine.Stack(name, "9.3.0", compiler))
-    case = dispatch.typical(SimpleNamespace(type="npu"), key_of(SHAPE, 1, 1, None))._replace(dense_dim=dense_dim)
-    assert reason in dispatch.BACKENDS["triton"].decline(case)
+    case = Case(SimpleNamespace(type="npu"), attention_bucket(SHAPE, 1, 1, None), 1, dense_dim)
+    assert reason in BACKENDS["triton"].decline(case)
 
 
 @pytest.mark.parametrize("value", ["triton", " Triton\r"])
@@ -236,7 +242,7 @@ def indexer_calls(paged):
 def test_rolling_back_to_cann_selects_with_torch(npu, monkeypatch, paged):
     call, explained, expected = indexer_calls(paged)
     config = explained(backend="triton").config
-    Journal(DEVICE, lookup.user_folder()).add(Shape(4, 1, 64, indexer=True), PROOF, Result.of(config))
+    Journal(DEVICE, lookup.user_folder()).add(IndexerShape(4, 1, 64), PROOF, Result.of(config))
     restart()
     assert (call().tolist(), explained().backend, npu.calls) == (expected, "triton", [("run", config)])
 
@@ -244,7 +250,7 @@ def test_rolling_back_to_cann_selects_with_torch(npu, monkeypatch, paged):
     monkeypatch.setenv("TRITON_QSA_BACKEND", "cann")
     assert (call().tolist(), explained().backend, npu.calls) == (expected, "torch", [])
     assert explained().reasons["triton"] == "TRITON_QSA_BACKEND='cann' was asked for, and cann has attention only"
-    assert dispatch.triton_configs(DEVICE, Shape(4, 1, 64, indexer=True), "auto") == []
+    assert triton_configs(DEVICE, IndexerShape(4, 1, 64), "auto") == []
     with pytest.raises(RuntimeError, match="backend='cann' can't serve this call: it has attention only"):
         call(backend="cann")
 
@@ -278,7 +284,7 @@ def call_with(op="blocks", page_size=64, top_k=8, block_size=4, scale=None, gaps
 def checked(npu):
     """Every configuration for (6,1) heads of 64 has passed."""
     for config in default_config(6, "npu"), replace(default_config(6, "npu"), queries=0):
-        Journal(DEVICE, lookup.user_folder()).add(Shape(6, 1, 64), PROOF, Result.of(config))
+        Journal(DEVICE, lookup.user_folder()).add(AttentionShape(6, 1, 64), PROOF, Result.of(config))
 
 
 @pytest.mark.parametrize(
@@ -338,8 +344,8 @@ def test_a_gpu_keeps_the_row_path(monkeypatch):
     [({"page_size": 48}, 21, "cann"), ({"page_size": 48}, 0, "triton"), ({"top_k": 2049}, 21, "triton")],
 )
 def test_only_a_time_of_the_row_path_itself_puts_it_before_cann(checked, options, queries, backend):
-    key = key_of(Shape(6, 1, 64), 2, 4 * options.get("top_k", 8) + 3, 128)
+    bucket = attention_bucket(AttentionShape(6, 1, 64), 2, 4 * options.get("top_k", 8) + 3, 128)
     winner = Result.of(replace(default_config(6, "npu"), queries=queries), 100)
-    entry = Entry.of(key, basis="measured", winner=winner, runners_up=(Result.of("cann", 300),))
+    entry = Entry.of(bucket, basis="measured", winner=winner, runners_up=(Result.of("cann", 300),))
     lookup.store(machine.stack(DEVICE), lookup.user_folder(), [entry])
     assert call_with(**options)[1]().backend == backend

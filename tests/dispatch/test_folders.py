@@ -13,18 +13,18 @@ import torch
 
 import triton_qsa
 from tests.support import DEVICE, batch, restart
-from triton_qsa.backends import triton_cache
+from triton_qsa.backends import BACKENDS, triton_cache
 from triton_qsa.cli import main
 from triton_qsa.core import machine
 from triton_qsa.core.attention.config import default_config
-from triton_qsa.core.op import Shape, key_of
-from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.core.attention.op import AttentionShape, attention_bucket
 from triton_qsa.dispatch import lookup
 from triton_qsa.dispatch.journal import PROOF, Journal
 from triton_qsa.dispatch.table import Entry, Result
+from triton_qsa.dispatch.warmup import triton_configs
 
 FIRST, SECOND, GROUP = 54321, 54322, 54320  # None has an entry in /etc/passwd or /etc/group.
-SHAPE, CONFIG = Shape(6, 1, 64), default_config(6, "npu")
+SHAPE, CONFIG = AttentionShape(6, 1, 64), default_config(6, "npu")
 
 
 @contextmanager
@@ -98,11 +98,11 @@ def test_every_op_runs_with_one_warning(npu, no_folder, caplog):
 
     def results():
         return [
-            *(triton_qsa.block_sparse_attention(*b, backend=name) for name in ("auto", *dispatch.BACKENDS)),
+            *(triton_qsa.block_sparse_attention(*b, backend=name) for name in ("auto", *BACKENDS)),
             triton_qsa.sparse_attention(*b.as_slots()),
             triton_qsa.select_blocks(b.q, keys, b.request_ids, ends, 4),
             triton_qsa.select_paged_blocks(b.q, b.k_cache, b.page_table, b.request_ids, ends, 4),
-            torch.tensor(len(dispatch.triton_configs(DEVICE, SHAPE, "auto"))),
+            torch.tensor(len(triton_configs(DEVICE, SHAPE, "auto"))),
         ]
 
     expected = results()
@@ -125,8 +125,8 @@ def test_info_still_tells_what_serves(npu, no_folder, capsys):
 
 def test_check_names_the_remedy_and_it_works(npu, no_folder, place, monkeypatch):
     monkeypatch.setattr("triton_qsa.cli.check.check_trials", lambda *_, **__: [])
-    monkeypatch.setattr("triton_qsa.autotune.runner.Rig.compile", lambda *_, **__: {})
-    monkeypatch.setattr("triton_qsa.autotune.runner.proving_trials", lambda *_, **__: [])
+    monkeypatch.setattr("triton_qsa.autotune.runner.Runner.compile", lambda *_, **__: {})
+    monkeypatch.setattr("triton_qsa.autotune.tunable.Tunable.proving_trials", lambda *_, **__: [])
     check, own = ["check", "--heads", "6,1", "--dim", "64"], own_folder(place / "own", FIRST, FIRST, 0o700)
     main(check)
     with no_folder():
@@ -142,15 +142,15 @@ def test_triton_gets_a_private_cache_until_the_user_names_one(no_folder, place, 
     monkeypatch.setattr(machine, "shared_memory_kib", lambda _: 227)
     monkeypatch.setattr(machine, "import_problem", lambda _: None)
     monkeypatch.setattr(tempfile, "tempdir", str(own := own_folder(place / "own", FIRST, FIRST, 0o700)))
-    case = dispatch.typical(torch.device("cuda", 0), key_of(SHAPE, 1, 1, None))
+    case = SHAPE.typical_case(torch.device("cuda", 0), attention_bucket(SHAPE, 1, 1, None))
     with no_folder():
-        assert [dispatch.BACKENDS["triton"].decline(case) for _ in range(2)] == [None, None]
+        assert [BACKENDS["triton"].decline(case) for _ in range(2)] == [None, None]
         folder = Path(os.environ["TRITON_CACHE_DIR"]).stat()
         assert (folder.st_uid, stat.S_IMODE(folder.st_mode)) == (FIRST, 0o700)
         for named in own / "new", place:  # The second is read-only, as one that was filled beforehand may be.
             restart()
             os.environ["TRITON_CACHE_DIR"] = str(named)
-            dispatch.BACKENDS["triton"].decline(case)
+            BACKENDS["triton"].decline(case)
             assert os.environ["TRITON_CACHE_DIR"] == str(named)
     (warning,) = caplog.messages
     assert "Set TRITON_CACHE_DIR to a folder that this user can write to" in warning
@@ -180,7 +180,9 @@ def write_everything(rows):
     journal.touch()
     journal.add(SHAPE, f"{rows} rows", Result.of("cann", 1.0))
     journal.forget({(SHAPE, "another")})
-    lookup.store(stack, folder, [Entry.of(key_of(SHAPE, rows, 1, None), basis="measured", winner=Result.of("cann"))])
+    lookup.store(
+        stack, folder, [Entry.of(attention_bucket(SHAPE, rows, 1, None), basis="measured", winner=Result.of("cann"))]
+    )
     return len(lookup.read_user_table(stack, folder).entries), len(journal.path.read_bytes().split(b"\n")) - 1
 
 

@@ -6,20 +6,19 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from triton_qsa.bench.catalogue import SHIPPED_SHAPES
-from triton_qsa.core.attention.config import SOCS_910
-from triton_qsa.core.machine import Stack
-from triton_qsa.core.op import BLOCK_OP, TOKEN_OP, Key, Shape, all_keys, key_of
+from triton_qsa.core.attention.op import BLOCK_OP, SHIPPED_SHAPES, TOKEN_OP, AttentionShape, attention_bucket
+from triton_qsa.core.machine import SOCS_910, Stack
+from triton_qsa.core.op import Bucket
 from triton_qsa.dispatch import lookup, table
 from tune.schedule.rates import SOCS
 
 FORMAT_1 = Path(__file__).parent / "format_1.json"  # Every later release must open this, whole.
 STACK = Stack("Ascend910_9362", "9.0.0", "3.6.0.post4")
-KEY = key_of(Shape(24, 2), 8000, 2051, 16_000)
+BUCKET = attention_bucket(AttentionShape(24, 2), 8000, 2051, 16_000)
 
 
 def first_source(folder, stack=STACK):
-    return next(lookup.suggestions(KEY, stack, folder)).source
+    return next(lookup.suggestions(BUCKET, stack, folder)).source
 
 
 def test_format_1_opens_whole_and_is_written_back_the_same(tmp_path):
@@ -81,31 +80,33 @@ def test_a_writer_that_dies_leaves_the_old_table(tmp_path, monkeypatch):
     path.write_bytes(FORMAT_1.read_bytes())
     monkeypatch.setattr("os.fsync", lambda _: [][0])
     with pytest.raises(IndexError):
-        lookup.store(STACK, tmp_path, [table.Entry.of(KEY, basis="measured", winner=None)])
+        lookup.store(STACK, tmp_path, [table.Entry.of(BUCKET, basis="measured", winner=None)])
     assert path.read_bytes() == FORMAT_1.read_bytes()
 
 
 @pytest.mark.parametrize(
     ("call", "rows"),
     [
-        ((Shape(24, 2), 100_000, 2051, 10**6), 8192),
-        ((Shape(24, 2), 513, 2054, 64), 8192),
-        ((Shape(24, 2), 1, 8195, 64), 4),
-        ((Shape(24, 2), 256, 2051, 16_000), None),
-        ((Shape(24, 2), 8000, 67, 16_000), None),
-        ((Shape(24, 2), 4, 2051, None), None),
-        ((Shape(24, 2, 256, "float16"), 8000, 2051, 16_000), None),
-        ((Shape(24, 1), 8000, 2051, 16_000), None),
+        ((AttentionShape(24, 2), 100_000, 2051, 10**6), 8192),
+        ((AttentionShape(24, 2), 513, 2054, 64), 8192),
+        ((AttentionShape(24, 2), 1, 8195, 64), 4),
+        ((AttentionShape(24, 2), 256, 2051, 16_000), None),
+        ((AttentionShape(24, 2), 8000, 67, 16_000), None),
+        ((AttentionShape(24, 2), 4, 2051, None), None),
+        ((AttentionShape(24, 2, 256, "float16"), 8000, 2051, 16_000), None),
+        ((AttentionShape(24, 1), 8000, 2051, 16_000), None),
     ],
 )
 def test_an_entry_speaks_for_calls_near_it_and_no_others(call, rows):
-    entry = table.read(FORMAT_1).nearest(key_of(*call))
+    entry = table.read(FORMAT_1).nearest(attention_bucket(*call))
     assert (entry and entry.rows) == rows
 
 
-def test_a_key_has_the_sizes_in_buckets():
-    assert key_of(Shape(3, 1), 257, 2051, 16_385) == Key(BLOCK_OP, Shape(3, 1), 512, 2048, 32_768)
-    assert key_of(Shape(3, 1), 0, 0, None) == Key(TOKEN_OP, Shape(3, 1), 1, 16, 0)
+def test_a_bucket_holds_the_sizes_in_powers_of_two():
+    assert attention_bucket(AttentionShape(3, 1), 257, 2051, 16_385) == Bucket(
+        BLOCK_OP, AttentionShape(3, 1), 512, 2048, 32_768
+    )
+    assert attention_bucket(AttentionShape(3, 1), 0, 0, None) == Bucket(TOKEN_OP, AttentionShape(3, 1), 1, 16, 0)
 
 
 @pytest.mark.parametrize(
@@ -119,8 +120,10 @@ def test_a_key_has_the_sizes_in_buckets():
 )
 def test_a_shipped_table_covers_every_shipped_shape(stack):
     shipped = lookup.shipped_table(stack)
-    keys = [key for heads in SHIPPED_SHAPES for key in all_keys(Shape(*heads)) if key.width == 2048]
-    assert all(shipped.nearest(key).winner.config for key in keys)
+    buckets = [
+        bucket for heads in SHIPPED_SHAPES for bucket in AttentionShape(*heads).buckets() if bucket.width == 2048
+    ]
+    assert all(shipped.nearest(bucket).winner.config for bucket in buckets)
     assert {entry.basis for entry in shipped.entries} == {
         "modelled" if stack.device.startswith(SOCS_910) else "untuned"
     }

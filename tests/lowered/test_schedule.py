@@ -12,15 +12,15 @@ from triton_qsa.backends.triton import forcing
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.workloads import request_rows
-from triton_qsa.core.attention.config import default_for
-from triton_qsa.core.op import Shape
+from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.kernels.common import target
 from tune.schedule.core import Core
 from tune.variants import variants
 
 pytestmark = pytest.mark.usefixtures("scheduled")
 SWEEP = bool(os.environ.get("SWEEP"))  # `make sweep` sets it.
-INDEXER = Shape(4, 1, 128, indexer=True)
+INDEXER = IndexerShape(4, 1, 128)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_no_nan_of_ours_reaches_the_cube(triton_run, configure, path):
     triton_run.slots(q, k, v, indices(slots), path="ttr" if path == "tile" else path)
 
 
-@pytest.mark.parametrize("changes", [*variants(Shape(12, 1), SWEEP), {"unit_flag": True}], ids=str)
+@pytest.mark.parametrize("changes", [*variants(AttentionShape(12, 1), SWEEP), {"unit_flag": True}], ids=str)
 def test_attention_as_the_tuner_may_configure_it(triton_run, configure, cores, changes):
     """Tiles that are gathered and read in place, whose last segments have one step, two and more."""
     configure(**changes | {"max_share": 1.0})  # A lower one only sends more to the row path.
@@ -116,5 +116,5 @@ def test_the_indexer_as_the_tuner_may_configure_it(cores, changes):
     cores(1)
     inputs = indexer_inputs([Request(4 * (8192 + 200) - 3, 3)], 512, paged=False)
     # A table of an earlier release may ask for unit flags.
-    with forcing(replace(default_for(INDEXER, "npu"), **changes, unit_flag=True)):
+    with forcing(replace(INDEXER.default_config("npu"), **changes, unit_flag=True)):
         assert torch.equal(inputs.call("triton")(), inputs.call("torch")())

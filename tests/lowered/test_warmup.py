@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import triton_qsa
-from tests.support import batch
+from tests.support import batch, change
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.workloads import request_rows
-from triton_qsa.core.op import Shape
+from triton_qsa.core.indexer.op import IndexerShape
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def specialisations(lowered, launches, monkeypatch):
     """Of the launches since it was last asked. The shipped table chooses the configurations."""
     monkeypatch.setattr("triton_qsa.core.machine.interpreting", lambda: False)
     monkeypatch.setattr("triton_qsa.core.machine.stack", lambda _: lowered.stack)
-    monkeypatch.setattr("triton_qsa.backends.triton.decline", lambda _: None)  # The tensors are on the CPU.
+    change(monkeypatch, "triton", limits=lambda _: None)  # The tensors are on the CPU.
 
     def take():
         found = {id(launch.compiled) for launch in launches}
@@ -50,5 +50,5 @@ def test_the_indexer(specialisations):
     warm = specialisations()
     for (prefix, rows), paged in product([(5, 1), (4000, 17), (90_000, 1), (33_000, 300)], (False, True)):
         requests = request_rows([Request(prefix, rows)] * 2)
-        IndexBatch(*requests, Shape(4, 1, 128, indexer=True), 512, torch.device("cpu"), paged).call("triton")()
+        IndexBatch(*requests, IndexerShape(4, 1, 128), 512, torch.device("cpu"), paged).call("triton")()
     assert set() < specialisations() <= warm

@@ -12,11 +12,11 @@ import torch
 from tests.allocations import Allocations
 from tests.support import DEVICE, batch
 from triton_qsa import block_sparse_attention, select_blocks, select_paged_blocks, sparse_attention
+from triton_qsa.backends import BACKENDS
 from triton_qsa.backends.cann import CannConfig
 from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.core.attention import reference
-from triton_qsa.core.attention.arguments import Blocks, Problem
-from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks
 
 
 def copies(count):
@@ -28,7 +28,7 @@ def test_ten_times_the_requests_take_ten_times_the_work_in_the_same_scratch(cann
     sizes = []
     for b in copies(2), copies(20):
         with Allocations() as allocations:
-            dispatch.BACKENDS[backend].run(Problem(*b[:3], Blocks(*b[3:], 4), 0.1, True), config)
+            BACKENDS[backend].ops["attention"](AttentionCall(*b[:3], Blocks(*b[3:], 4), 0.1, True), config)
         sizes.append(allocations.sizes[2:])  # After the output and the LSE.
     assert max(sizes[1]) <= 1.25 * max(sizes[0])  # What CANN packs varies with the selection.
     assert sum(sizes[1]) == pytest.approx(10 * sum(sizes[0]), rel=0.1)
@@ -37,7 +37,9 @@ def test_ten_times_the_requests_take_ten_times_the_work_in_the_same_scratch(cann
 def test_canns_scratch_does_not_grow_with_rows_of_many_heads(cann_calls):
     b = batch((20, 64), heads=(32, 1), top_k=1)
     with Allocations() as allocations:
-        dispatch.BACKENDS["cann"].run(Problem(*b[:3], Blocks(*b[3:], 4), 0.1, True), CannConfig(chunk_heads=256))
+        BACKENDS["cann"].ops["attention"](
+            AttentionCall(*b[:3], Blocks(*b[3:], 4), 0.1, True), CannConfig(chunk_heads=256)
+        )
     assert len(cann_calls) == 64 * 32 // 256
     assert max(allocations.sizes[2:]) <= 256 * 512 * 4
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tests.support import DEVICE, indices
+from tests.support import DEVICE, change, indices
 from triton_qsa import select_blocks, select_paged_blocks, warmup_indexer
 from triton_qsa.backends import triton
-from triton_qsa.bench.catalogue import INDEXER_SHAPES
-from triton_qsa.core.attention import reference
-from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.core import machine
+from triton_qsa.core.indexer import reference
+from triton_qsa.core.indexer.op import INDEXER_SHAPES
 
 
 def integers(*shape, spread=3.0, dtype=torch.bfloat16):
@@ -183,9 +183,10 @@ def test_bad_arguments_are_named(change, error, message):
 @pytest.mark.parametrize("top_k", [0, 8, 4000])
 def test_warming_up_takes_any_top_k(monkeypatch, top_k):
     warmed = []
-    monkeypatch.setattr(dispatch.machine, "interpreting", lambda: False)
-    monkeypatch.setattr(triton, "decline", lambda _: None)
-    monkeypatch.setattr(triton, "select", lambda scoring, _: warmed.append(scoring.top_k))
+    monkeypatch.setattr(machine, "interpreting", lambda: False)
+    monkeypatch.setattr(triton, "cores", lambda _: 2)
+    monkeypatch.setitem(triton.BACKEND.ops, "indexer", lambda call, _: warmed.append(call.top_k))
+    change(monkeypatch, "triton", limits=lambda _: None)
     warmup_indexer(4, 64, top_k=top_k, backend="triton")
     assert warmed == [8] * 4 * (top_k == 8)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import batch, every_other
-from triton_qsa.bench.catalogue import SHIPPED_SHAPES
+from triton_qsa.core.attention.op import SHIPPED_SHAPES
 
 
 @pytest.mark.parametrize("heads", SHIPPED_SHAPES, ids=str)

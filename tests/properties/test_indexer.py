@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.properties.strategies import LAYOUTS, dims, draw_edits, draw_indices, floats, layouts, outliers, seeds, sizes
 from tests.support import DEVICE
 from triton_qsa import select_blocks, select_paged_blocks
-from triton_qsa.core.attention import reference
+from triton_qsa.core.indexer import reference
 
 row_counts = st.sampled_from([1, 2, 3, 7, 19])
 top_ks = sizes(40) | sizes(600) | st.sampled_from([1025, 2048])

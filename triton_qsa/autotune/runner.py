@@ -12,16 +12,19 @@ from typing import Any
 import torch
 
 from triton_qsa.autotune import tasks
+from triton_qsa.autotune.ops import TUNABLE
 from triton_qsa.autotune.tasks import Outcome
-from triton_qsa.autotune.trials import Trial, Window, proving_trials
+from triton_qsa.autotune.trials import Trial, Window
 from triton_qsa.autotune.worker import MachineError, NoAnswerError, Worker, WorkerError
+from triton_qsa.backends import BACKENDS, TRITON
 from triton_qsa.core import machine
-from triton_qsa.core.attention.config import SORT_SIZES, Config
+from triton_qsa.core.config import KernelConfig
 from triton_qsa.core.log import logger
 from triton_qsa.core.op import Shape
+from triton_qsa.core.sizes import SORT_SIZES
 from triton_qsa.dispatch import lookup
 from triton_qsa.dispatch.journal import PROOF, Journal
-from triton_qsa.dispatch.table import BACKENDS, Candidate, Result
+from triton_qsa.dispatch.table import Candidate, Result
 
 PREPARING = 10  # Compiling, and building inputs, may take this many times a run's time limit.
 MAX_COMPILERS = 8  # Each holds a context on the device.
@@ -43,7 +46,7 @@ def _stop(what: str, error: WorkerError, trial: Trial | None = None) -> OSError:
     return OSError(f"a worker couldn't {what}: {error}. No candidate is blamed. {remedy}, and run the command again")
 
 
-class Rig:
+class Runner:
     def __init__(self, device: torch.device, timeout: float, jobs: int | None) -> None:
         self.stack, self.folder = machine.stack(device), lookup.user_folder()
         if self.stack.cann == "":
@@ -52,24 +55,24 @@ class Rig:
         self.journal.touch()
         self.jobs = jobs or min(len(os.sched_getaffinity(0)), MAX_COMPILERS)
         self._timeout = timeout
-        self._runner, self._compilers = Worker(), [Worker() for _ in range(self.jobs)]
+        self._worker, self._compilers = Worker(), [Worker() for _ in range(self.jobs)]
         self._compiled: set[tuple[Any, ...]] = set()
         self._run_seconds: dict[tuple[Trial, str], list[float]] = defaultdict(list)  # By backend.
 
-    def __enter__(self) -> "Rig":
+    def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in (self._runner, *self._compilers):
-            worker.stop()
+        for worker in (self._worker, *self._compilers):
+            worker.close()
 
     def _prepare(self, what: str, function: Any, *trial: Trial) -> Any:
         try:
-            return self._runner.call(self._timeout * PREPARING, function, *trial)
+            return self._worker.call(self._timeout * PREPARING, function, *trial)
         except WorkerError as error:
             raise _stop(what, error, *trial) from None
 
-    def _blames_candidate(self, error: WorkerError, trial: Trial | None = None, backend: str = "triton") -> bool:
+    def _blames_candidate(self, error: WorkerError, trial: Trial | None = None, backend: str = TRITON) -> bool:
         """Running out of time counts as a hang only if the limit is known to be ample."""
         if not isinstance(error, NoAnswerError):
             return not isinstance(error, MachineError)
@@ -84,8 +87,8 @@ class Rig:
         return int(self._prepare("count the device's cores", tasks.cores))
 
     def compile(
-        self, shape: Shape, configs: Sequence[Config], top_ks: Sequence[int], int64: bool = False
-    ) -> dict[Config, str]:
+        self, shape: Shape, configs: Sequence[KernelConfig], top_ks: Sequence[int], int64: bool = False
+    ) -> dict[KernelConfig, str]:
         """`jobs` at a time, and never beside a timed run. Returns the faults."""
         faults = {}
         builds = [(shape, config, top_k, int64) for config in configs for top_k in top_ks]
@@ -108,7 +111,7 @@ class Rig:
         self._prepare(f"build the inputs of {trial}", tasks.load, trial)
         name, start = Result.of(candidate).backend, time.monotonic()
         try:
-            outcome: Outcome | None = self._runner.call(self._timeout, tasks.run, trial, candidate, hopeless_us)
+            outcome: Outcome | None = self._worker.call(self._timeout, tasks.run, trial, candidate, hopeless_us)
         except WorkerError as error:
             if self._blames_candidate(error, trial, name):
                 return Outcome(fault=str(error))
@@ -120,7 +123,7 @@ class Rig:
             return None
         self._run_seconds[trial, name].append(time.monotonic() - start)
         if outcome and outcome.fault:
-            self._runner.stop()  # It may have written over the inputs.
+            self._worker.close()  # It may have written over the inputs.
         return outcome
 
     def run(self, trial: Trial, candidate: Candidate, hopeless_us: float | None = None) -> Outcome | None:
@@ -129,17 +132,17 @@ class Rig:
             self.journal.add(trial.shape, str(trial), Result.of(candidate, outcome.us, outcome.fault))
         return outcome
 
-    def prove(self, shape: Shape, configs: Sequence[Config], more: Iterable[Trial] = ()) -> None:
+    def prove(self, shape: Shape, configs: Sequence[KernelConfig], more: Iterable[Trial] = ()) -> None:
         """Records a pass or a fault for each configuration. `more` trials have records of their own."""
         left = list(configs)
 
-        def record(config: Config, fault: str | None) -> None:
+        def record(config: KernelConfig, fault: str | None) -> None:
             left.remove(config)
             self.journal.add(shape, PROOF, Result.of(config, fault=fault))
 
         for config, fault in self.compile(shape, configs, SORT_SIZES, int64=True).items():
             record(config, fault)
-        for trial in proving_trials(shape, tiny=machine.interpreting()):
+        for trial in TUNABLE[shape.op].proving_trials(shape, tiny=machine.interpreting()):
             for config in tuple(left):
                 if (outcome := self._run(trial, config)) and outcome.fault:
                     record(config, f"{trial}: {outcome.fault}")

@@ -6,24 +6,10 @@ import rich.table
 from rich.console import Console
 
 from triton_qsa.autotune.search import describe
-from triton_qsa.core.attention.config import default_for
+from triton_qsa.backends import BACKENDS, is_rival
 from triton_qsa.core.machine import Stack
-from triton_qsa.core.op import BLOCK_OP, PAGED_SELECT_OP, SELECT_OP, TOKEN_OP, Key
+from triton_qsa.core.op import Bucket
 from triton_qsa.dispatch.table import Entry, Result, Table
-
-OPS = {BLOCK_OP: "block", TOKEN_OP: "token", SELECT_OP: "select", PAGED_SELECT_OP: "paged"}
-TITLES = (
-    "heads",
-    "op",
-    "rows",
-    "workload",
-    "before us",
-    "after us",
-    "CANN us",
-    "peer us",
-    "winner",
-    "since the last table",
-)
 
 
 def _us(result: Result | None) -> str:
@@ -32,12 +18,12 @@ def _us(result: Result | None) -> str:
 
 def _name(result: Result | None, entry: Entry, stack: Stack) -> str:
     if result and result.kernel_config:
-        return describe(result.kernel_config, default_for(entry.key.shape, stack.device_type))
+        return describe(result.kernel_config, entry.bucket.shape.default_config(stack.device_type))
     return result.backend if result else "nothing passed"
 
 
 def _since(entry: Entry, last_tables: Sequence[Table], stack: Stack) -> str:
-    earlier = ((table, old) for table in last_tables for old in table.entries if old.key == entry.key)
+    earlier = ((table, old) for table in last_tables for old in table.entries if old.bucket == entry.bucket)
     table, old = next(earlier, (None, None))
     if not (table and old):
         return "new"
@@ -50,16 +36,19 @@ def _since(entry: Entry, last_tables: Sequence[Table], stack: Stack) -> str:
 
 
 def show(
-    entries: Sequence[Entry], before: Mapping[Key, Result | None], last_tables: Sequence[Table], stack: Stack
+    entries: Sequence[Entry], before: Mapping[Bucket, Result | None], last_tables: Sequence[Table], stack: Stack
 ) -> None:
-    grid = rich.table.Table(*TITLES, box=None)
+    rivals = list(filter(is_rival, BACKENDS))
+    timed = (f"{name} us" for name in ("before", "after", *map(str.upper, rivals), "peer"))
+    grid = rich.table.Table("heads", "op", "rows", "workload", *timed, "winner", "since the last table", box=None)
     failures: dict[str, str | None] = {}
     for entry in entries:
-        heads = entry.key.shape.label
-        cann = next((result for result in (*entry.ranking, *entry.failures) if result.backend == "cann"), None)
+        heads = entry.bucket.shape.label
+        results = {result.backend: result for result in (*entry.failures, *entry.ranking)}
         peer = min(entry.peers, key=lambda result: result.us or 0, default=None)
-        times = map(_us, (before[entry.key], entry.winner, cann, peer))
-        case = heads, OPS[entry.op], str(entry.rows), entry.note
+        times = map(_us, (before[entry.bucket], entry.winner, *map(results.get, rivals), peer))
+        form = next(name for name, function in entry.bucket.shape.forms.items() if function == entry.op)
+        case = heads, form, str(entry.rows), entry.note
         grid.add_row(*case, *times, _name(entry.winner, entry, stack), _since(entry, last_tables, stack))
         failures |= {f"{heads} {_name(result, entry, stack)}": result.fault for result in entry.failures}
     console = Console(markup=False, emoji=False, highlight=False)

@@ -1,28 +1,24 @@
 """What a worker process does with the device: it builds inputs, compiles, and checks and times one candidate."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from importlib import import_module
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from triton_qsa.autotune.ops import TUNABLE
 from triton_qsa.autotune.trials import Trial
-from triton_qsa.backends import triton
+from triton_qsa.backends import BACKENDS, TRITON, triton
 from triton_qsa.bench import measure
 from triton_qsa.bench.contenders import peers
-from triton_qsa.bench.indexer import IndexInputs
-from triton_qsa.bench.workloads import Batch, Inputs, fill_batch, request_rows
+from triton_qsa.bench.inputs import Call, Inputs
 from triton_qsa.core import machine
-from triton_qsa.core.attention import reference
-from triton_qsa.core.attention.config import Config
+from triton_qsa.core.config import KernelConfig
 from triton_qsa.core.op import Shape
-from triton_qsa.dispatch import choice as dispatch
 from triton_qsa.dispatch.table import Candidate
 from triton_qsa.kernels.attention.warmup import USUAL_INDEX_DTYPES
-from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
 TIMED_RUNS = 15
 ENOUGH_US = 300_000  # After three runs.
@@ -36,11 +32,10 @@ class Outcome(NamedTuple):
 
 
 def cores() -> int:
-    device = machine.default_device()  # It loads torch_npu, which Triton's driver links against.
-    return int(import_module("triton_qsa.kernels.common.target").cores(device))
+    return triton.cores(machine.default_device())  # That loads torch_npu, which Triton's driver links against.
 
 
-def build(shape: Shape, config: Config, top_k: int, int64: bool) -> None:
+def build(shape: Shape, config: KernelConfig, top_k: int, int64: bool) -> None:
     """Fills Triton's cache on disk, and launches nothing."""
     device = machine.default_device()
     try:
@@ -54,21 +49,12 @@ def build(shape: Shape, config: Config, top_k: int, int64: bool) -> None:
 
 
 @lru_cache(maxsize=1)
-def _shared_inputs(trial: Trial) -> Inputs | IndexInputs:
-    (q_heads, kv_heads, dim, dtype, indexer), device = trial.shape, machine.default_device()
-    if indexer:
-        assert isinstance(trial.source, tuple)
-        requests, positions = request_rows(trial.source)
-        requests, paged = requests.long() if trial.int64 else requests, trial.selection == "paged"
-        return IndexInputs(requests, positions, trial.shape, trial.top_k, device, paged)
-    batch = fill_batch(trial.blocks(), (q_heads, kv_heads), dim, dtype=getattr(torch, dtype), device=device)
-    if trial.int64:
-        batch = Batch(*batch[:3], *(indices.long() for indices in batch[3:]))
-    return Inputs(batch, scattered=trial.selection == "scattered")
+def _shared_inputs(trial: Trial) -> Inputs:
+    return TUNABLE[trial.shape.op].inputs(trial, machine.default_device())
 
 
-def _inputs(trial: Trial) -> Inputs | IndexInputs:
-    """Both ops take the same."""
+def _inputs(trial: Trial) -> Inputs:
+    """Both forms of attention take the same."""
     return _shared_inputs(replace(trial, selection="blocks") if trial.selection == "slots" else trial)
 
 
@@ -77,18 +63,13 @@ def load(trial: Trial) -> None:
     _inputs(trial)
 
 
-def _call(trial: Trial, name: str, inputs: Inputs | IndexInputs, return_lse: bool) -> Callable[[], Any] | None:
-    if name not in dispatch.BACKENDS:
-        try:
-            return peers(machine.stack(inputs.device).device_type, trial.shape.indexer)[name](inputs)
-        except (ImportError, ValueError):
-            return None
-    if isinstance(inputs, IndexInputs):
-        return inputs.call(name)
-    op, arguments = (
-        (block_sparse_attention, inputs.batch) if trial.selection == "blocks" else (sparse_attention, inputs.slots)
-    )
-    return partial(op, *arguments, backend=name, return_lse=return_lse)
+def _call(trial: Trial, name: str, inputs: Inputs, return_lse: bool) -> Call | None:
+    if name in BACKENDS:
+        return TUNABLE[trial.shape.op].call(trial, inputs, name, return_lse)
+    try:
+        return peers(trial.shape.op, machine.stack(inputs.device).device_type)[name](inputs)
+    except (ImportError, ValueError):
+        return None
 
 
 def run(trial: Trial, candidate: Candidate, hopeless_us: float | None) -> Outcome | None:
@@ -97,14 +78,12 @@ def run(trial: Trial, candidate: Candidate, hopeless_us: float | None) -> Outcom
     Returns None for a peer that isn't installed or doesn't take these inputs.
     """
     inputs = _inputs(trial)
-    name, config = (candidate, None) if isinstance(candidate, str) else ("triton", candidate)
+    name, config = (candidate, None) if isinstance(candidate, str) else (TRITON, candidate)
     if not (call := _call(trial, name, inputs, return_lse=hopeless_us is None)):
         return None
     with triton.forcing(config):
         result, tile_share = measure.first_call(call)
-        outcome = Outcome(inputs.mismatch(result), None, tile_share)
-        if isinstance(inputs, Inputs):
-            outcome = outcome._replace(error=reference.relative_l2(result[0][inputs.sampled_rows], inputs.expected[0]))
+        outcome = Outcome(inputs.mismatch(result), None, tile_share, inputs.error(result))
         if outcome.fault or hopeless_us is None:
             return outcome
 

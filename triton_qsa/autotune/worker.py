@@ -111,7 +111,7 @@ class Worker:
             kind = MachineError if -code in _SENT_SIGNALS else WorkerError
             fault = kind(f"its process died: {signal.strsignal(-code) if code < 0 else f'exit status {code}'}")
         if fault:
-            self.stop()
+            self.close()
             raise fault
         return value
 
@@ -119,7 +119,7 @@ class Worker:
         self.submit(seconds, function, *arguments)
         return self.result()
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._process and self._process.pid:
             with suppress(ProcessLookupError):  # It may not lead a group yet.
                 os.killpg(self._process.pid, signal.SIGKILL)

@@ -1,15 +1,28 @@
-"""The ways to compute. `triton`, `cann` and `torch` are each a `Backend`; those with an indexer have a `select`."""
+"""The registry of backends. Each is one file here, and one line below.
 
-from typing import Any, Protocol
+Two have a fixed role. TRITON is the one that is tuned, and TORCH is the last resort, which declines nothing. Any other
+is a *rival*: `check` checks it, `tune` and `bench` time it, and a table may prefer it to our kernels.
+"""
 
-from torch import Tensor
+from triton_qsa.backends import cann, torch, triton
+from triton_qsa.backends.backend import Backend
 
-from triton_qsa.core.attention.arguments import Case, Problem
+# In the order in which "auto" tries them where no table speaks.
+BACKENDS = {
+    backend.name: backend
+    for backend in (
+        triton.BACKEND,
+        cann.BACKEND,
+        torch.BACKEND,
+    )
+}
+TRITON, TORCH = triton.BACKEND.name, torch.BACKEND.name
 
 
-class Backend(Protocol):
-    def decline(self, case: Case) -> str | None:
-        """Why it can't compute such calls exactly, or None if it can."""
+def is_rival(name: str) -> bool:
+    return name in BACKENDS and name not in (TRITON, TORCH)
 
-    def run(self, problem: Problem, config: Any) -> tuple[Tensor, Tensor]:
-        """The output and the LSE, which may be anything if it isn't needed. Nothing in the problem is empty."""
+
+def rivals(op: str, device_type: str) -> list[Backend]:
+    """Those that "auto" may choose for an op on such a device."""
+    return [b for name, b in BACKENDS.items() if is_rival(name) and op in b.ops and device_type in b.device_types]

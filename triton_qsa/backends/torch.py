@@ -8,7 +8,11 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from triton_qsa.core.attention.arguments import Case, Problem, Scoring, new_result
+from triton_qsa.backends.backend import Backend
+from triton_qsa.core.attention.arguments import AttentionCall, new_result
+from triton_qsa.core.attention.op import ATTENTION
+from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.core.indexer.op import INDEXER
 
 
 @dataclass(frozen=True)
@@ -17,44 +21,40 @@ class TorchConfig:
     chunk_keys: int = 8192
 
 
-def decline(case: Case) -> str | None:
-    return None
-
-
 def _cuts(size: int, step: int) -> list[slice]:
     return [slice(start, start + max(step, 1)) for start in range(0, size, max(step, 1))]
 
 
-def run(problem: Problem, config: TorchConfig) -> tuple[Tensor, Tensor]:
+def attend(call: AttentionCall, config: TorchConfig) -> tuple[Tensor, Tensor]:
     """It cuts the rows. Where one row is too much, it also cuts the KV heads, the slots and the query heads."""
-    kv_heads, dim = problem.k_cache.shape[2:]
-    out, lse = new_result(problem.q)
-    q, grouped_out, grouped_lse = (x.unflatten(1, (kv_heads, -1)) for x in (problem.q, out, lse))
+    kv_heads, dim = call.k_cache.shape[2:]
+    out, lse = new_result(call.q)
+    q, grouped_out, grouped_lse = (x.unflatten(1, (kv_heads, -1)) for x in (call.q, out, lse))
     room, group = config.chunk_elements, q.shape[2]
     heads = min(group, ceil(room / dim))
-    columns = min(problem.selection.width, ceil(room / (dim + heads)))
+    columns = min(call.selection.width, ceil(room / (dim + heads)))
     pairs = room // (columns * (dim + heads) + heads * dim)  # Of a row and a KV head.
     # A product's order of sums varies with its size.
-    for rows in _cuts(len(q), 1 if problem.batch_invariant else pairs // kv_heads):
-        slots = problem.slots(rows)
+    for rows in _cuts(len(q), 1 if call.batch_invariant else pairs // kv_heads):
+        slots = call.slots(rows)
         for kv, own in product(_cuts(kv_heads, pairs), _cuts(group, heads)):
-            part = problem._replace(k_cache=problem.k_cache[:, :, kv], v_cache=problem.v_cache[:, :, kv])
+            part = call._replace(k_cache=call.k_cache[:, :, kv], v_cache=call.v_cache[:, :, kv])
             with torch.autocast(q.device.type, enabled=False):
-                result = _attend(part, q[rows, kv, own].float(), slots.split(columns, dim=1))
+                result = _online_softmax(part, q[rows, kv, own].float(), slots.split(columns, dim=1))
             grouped_out[rows, kv, own], grouped_lse[rows, kv, own] = result
-        problem.settle_edge_rows(out[rows], lse[rows], slots)
+        call.settle_edge_rows(out[rows], lse[rows], slots)
     return out, lse
 
 
-def _attend(problem: Problem, q: Tensor, pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _online_softmax(call: AttentionCall, q: Tensor, pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """An online softmax of [rows, kv_heads, heads, dim] over pieces of the rows' slots."""
     acc, total = torch.zeros_like(q), torch.zeros_like(q[..., :1])
     peak = torch.full_like(total, torch.finfo(q.dtype).min)
     for slots in pieces:
         padding = slots < 0
-        k, v = (x.transpose(1, 2) for x in problem.gather(slots.clamp(0, problem.pool_slots - 1)))
+        k, v = (x.transpose(1, 2) for x in call.gather(slots.clamp(0, call.pool_slots - 1)))
         v.masked_fill_(padding[:, None, :, None], 0)  # A weight of zero would not silence a NaN.
-        scores = (q @ _dense_float(k).mT).mul_(problem.scale).masked_fill_(padding[:, None, None], -torch.inf)
+        scores = (q @ _dense_float(k).mT).mul_(call.scale).masked_fill_(padding[:, None, None], -torch.inf)
         new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
         weights, decay = scores.sub_(new_peak).exp_(), (peak - new_peak).exp_()
         peak, total = new_peak, total * decay + weights.sum(-1, keepdim=True)
@@ -62,21 +62,21 @@ def _attend(problem: Problem, q: Tensor, pieces: Sequence[Tensor]) -> tuple[Tens
     return acc.div_(total), (peak + total.log()).squeeze(-1)
 
 
-def select(scoring: Scoring, config: TorchConfig) -> Tensor:
+def select(call: IndexerCall, config: TorchConfig) -> Tensor:
     """On a CPU each request scores its own keys. Elsewhere that would need a sync, so every row scores them all."""
-    q, table, top_k, longest = scoring.q, scoring.page_table, scoring.top_k, scoring.longest
-    firsts, lasts = scoring.firsts.long()[:, None], scoring.lasts.long()[:, None].clamp(0, longest)
+    q, table, top_k, longest = call.q, call.page_table, call.top_k, call.longest
+    firsts, lasts = call.firsts.long()[:, None], call.lasts.long()[:, None].clamp(0, longest)
     starts = firsts.clamp(0, longest) if table is None else torch.zeros_like(firsts)
     known = (firsts >= 0) & (firsts < (longest if table is None else len(table)))
     starts, lengths = starts.int(), torch.where(known, lasts - starts, 0).int()
     if not _on_host(q):
-        return _select_in(range(longest), scoring, starts, lengths, config)
+        return _select_in(range(longest), call, starts, lengths, config)
 
     ranks = torch.arange(top_k, dtype=torch.int32, device=q.device)
     out = torch.where(ranks < lengths, ranks, -1)  # Right for a range that fits, and lacks no page.
     unsettled = lengths > top_k
     if table is not None:
-        unbroken = _in_cache(scoring, table).cumprod(1).sum(1) * scoring.keys.shape[1]
+        unbroken = _in_cache(call, table).cumprod(1).sum(1) * call.keys.shape[1]
         unsettled |= lengths > unbroken[firsts.clamp(0, len(table) - 1)]
     firsts_listed, sizes, todo = (x.flatten().tolist() for x in (firsts, lengths, unsettled.nonzero()[:, 0]))
     most = config.chunk_elements // (q[0].numel() + top_k)  # A group's queries and results are copies.
@@ -86,7 +86,7 @@ def select(scoring: Scoring, config: TorchConfig) -> Tensor:
             span, pages = range(first, max(firsts_listed[row] + sizes[row] for row in rows)), None
         else:
             span, pages = range(max(sizes[row] for row in rows)), table[first, None]
-        group = Scoring(q[rows], scoring.keys, pages, scoring.firsts[rows], scoring.lasts[rows], top_k)
+        group = IndexerCall(q[rows], call.keys, pages, call.firsts[rows], call.lasts[rows], top_k)
         out[rows] = _select_in(span, group, starts[rows], lengths[rows], config)
     return out
 
@@ -107,10 +107,10 @@ def _on_host(x: Tensor) -> bool:
     return x.is_cpu
 
 
-def _select_in(span: range, scoring: Scoring, starts: Tensor, lengths: Tensor, config: TorchConfig) -> Tensor:
-    q, table, top_k = scoring.q, scoring.page_table, scoring.top_k
+def _select_in(span: range, call: IndexerCall, starts: Tensor, lengths: Tensor, config: TorchConfig) -> Tensor:
+    q, table, top_k = call.q, call.page_table, call.top_k
     out = q.new_empty((len(q), top_k), dtype=torch.int32)
-    page_size = 1 if table is None else scoring.keys.shape[1]
+    page_size = 1 if table is None else call.keys.shape[1]
     room, (_, heads, dim) = config.chunk_elements // 2, q.shape
     chunk_keys = ceil(min(config.chunk_keys, len(span), room / max(heads, dim)) / page_size) * page_size
     per_row = (chunk_keys + top_k) * max(heads, 4 if table is None or len(table) == 1 else dim) + heads * dim
@@ -118,7 +118,7 @@ def _select_in(span: range, scoring: Scoring, starts: Tensor, lengths: Tensor, c
         best, indices = q.new_empty((len(q[rows]), 0), dtype=torch.float32), out[rows, :0]
         for first in span[::chunk_keys]:
             end = min(first + chunk_keys, span.stop)
-            keys, present = _keys(scoring, rows, first, end)
+            keys, present = _keys(call, rows, first, end)
             with torch.autocast(q.device.type, enabled=False):
                 scores = (q[rows].float() @ keys.float().mT).relu_().sum(1)
             own = torch.arange(first, end, dtype=torch.int32, device=q.device) - starts[rows]
@@ -129,22 +129,22 @@ def _select_in(span: range, scoring: Scoring, starts: Tensor, lengths: Tensor, c
     return out
 
 
-def _in_cache(scoring: Scoring, pages: Tensor) -> Tensor:
-    return (pages >= 0) & (pages < len(scoring.keys))
+def _in_cache(call: IndexerCall, pages: Tensor) -> Tensor:
+    return (pages >= 0) & (pages < len(call.keys))
 
 
-def _keys(scoring: Scoring, rows: slice, first: int, end: int) -> tuple[Tensor, Tensor | bool]:
+def _keys(call: IndexerCall, rows: slice, first: int, end: int) -> tuple[Tensor, Tensor | bool]:
     """[end - first, dim] if the rows share them, or else [rows, end - first, dim], and which are in the cache.
 
     `first` starts a page.
     """
-    keys, table = scoring.keys, scoring.page_table
+    keys, table = call.keys, call.page_table
     if table is None:
         return keys[first:end], True
     pages = table[:, first // keys.shape[1] : ceil(end / keys.shape[1])]
-    pages = pages[0] if len(table) == 1 else pages[scoring.firsts[rows].clamp(0, len(table) - 1)]
+    pages = pages[0] if len(table) == 1 else pages[call.firsts[rows].clamp(0, len(table) - 1)]
     gathered = keys.index_select(0, pages.clamp(0, len(keys) - 1).flatten())
-    present = _in_cache(scoring, pages)[..., None].expand(*pages.shape, keys.shape[1]).flatten(-2)
+    present = _in_cache(call, pages)[..., None].expand(*pages.shape, keys.shape[1]).flatten(-2)
     return gathered.reshape(*pages.shape[:-1], -1, keys.shape[2])[..., : end - first, :], present[..., : end - first]
 
 
@@ -162,3 +162,6 @@ def _keep_best(scores: Tensor, indices: Tensor, top_k: int) -> tuple[Tensor, Ten
 def _dense_float(x: Tensor) -> Tensor:
     """Casts and reorders in one pass; the product would otherwise copy again."""
     return x.to(torch.float32, memory_format=torch.contiguous_format)
+
+
+BACKEND = Backend(name="torch", ops={ATTENTION: attend, INDEXER: select}, config=TorchConfig())

@@ -7,55 +7,76 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from triton_qsa.backends import triton_cache
+from triton_qsa.backends.backend import Backend
 from triton_qsa.core import machine
-from triton_qsa.core.attention.arguments import MAX_INDEX, Case, Problem, Scoring
-from triton_qsa.core.attention.config import (
-    DIMS,
-    MAX_INDEX_HEADS,
-    PAGE_STEP,
-    SOCS_910,
-    SOCS_950,
-    SORT_SIZES,
-    Config,
-    SelectConfig,
-    TileConfig,
-    is_3_2,
-)
-from triton_qsa.core.op import Shape
-from triton_qsa.kernels.attention.warmup import warmup_problems, warmup_scorings
+from triton_qsa.core.attention.arguments import AttentionCall
+from triton_qsa.core.attention.config import TileConfig
+from triton_qsa.core.attention.op import ATTENTION
+from triton_qsa.core.config import KernelConfig
+from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.core.indexer.config import MAX_INDEX_HEADS, PAGE_STEP, SelectConfig
+from triton_qsa.core.indexer.op import INDEXER, IndexerCase
+from triton_qsa.core.machine import SOCS_910, SOCS_950, is_3_2
+from triton_qsa.core.op import Case, Shape
+from triton_qsa.core.sizes import DIMS, MAX_INDEX, SORT_SIZES
 
 GPU_SHARED_KIB = 160
+STRIDED = "the caches' last dimension is strided, which would be read one element at a time"
 
-_forced: ContextVar[Config | None] = ContextVar("forced", default=None)
+_forced: ContextVar[KernelConfig | None] = ContextVar("forced", default=None)
 _recording: ContextVar[list[Tensor] | None] = ContextVar("recording", default=None)
 
 
-def decline(case: Case) -> str | None:
-    if case.key.shape.dim not in DIMS:
-        return f"the head dimension is {case.key.shape.dim}, and the kernels take {DIMS}"
-    if case.key.shape.indexer and (case.width > SORT_SIZES[-1] or case.key.shape.q_heads > MAX_INDEX_HEADS):
-        return f"the indexer's kernels take a top_k of up to {SORT_SIZES[-1]}, and up to {MAX_INDEX_HEADS} heads"
-    if case.key_page % PAGE_STEP:
-        return f"a page has {case.key_page} index keys, and the kernels need a multiple of {PAGE_STEP}"
-    if case.key_room >= MAX_INDEX:
-        return f"there is room for {case.key_room} index keys or more, and the kernels take under {MAX_INDEX}"
+def _limits(case: Case) -> str | None:
+    if case.shape.dim not in DIMS:
+        return f"the head dimension is {case.shape.dim}, and the kernels take {DIMS}"
+    if isinstance(case, IndexerCase) and (reason := _indexer_limits(case)):
+        return reason
     if case.device.type == "npu" and (reason := _unknown_soc(case.device)):
         return reason
     if case.device.type == "cuda" and (kib := machine.shared_memory_kib(case.device)) < GPU_SHARED_KIB:
         return f"the kernels need {GPU_SHARED_KIB} KiB of shared memory, and this GPU has {kib}"
-    if (case.device.type == "npu" or case.key.shape.indexer) and not case.dense_dim:
-        return "the caches' last dimension is strided, which would be read one element at a time"
-    if case.device.type not in ("npu", "cuda") and not machine.interpreting():
+    if case.device.type == "npu" and not case.dense_dim:
+        return STRIDED
+    if machine.interpreting():
+        return interpreter_problem()
+    if case.device.type not in ("npu", "cuda"):
         advice = "set TRITON_INTERPRET=1 before Python starts to use the interpreter"
         return machine.import_problem("triton") or f"the tensors are on {case.device}; {advice}"
-    if not machine.interpreting():
-        triton_cache.ensure()
+    triton_cache.ensure()
     # On an NPU, Triton may have no driver, or with torch-npu's `transfer_to_npu` two.
     return machine.import_problem("triton_qsa.kernels.common.target" if case.device.type == "npu" else "triton")
+
+
+def _indexer_limits(case: IndexerCase) -> str | None:
+    if case.width > SORT_SIZES[-1] or case.shape.q_heads > MAX_INDEX_HEADS:
+        return f"the indexer's kernels take a top_k of up to {SORT_SIZES[-1]}, and up to {MAX_INDEX_HEADS} heads"
+    if case.page_size % PAGE_STEP:
+        return f"a page has {case.page_size} index keys, and the kernels need a multiple of {PAGE_STEP}"
+    if case.room >= MAX_INDEX:
+        return f"there is room for {case.room} index keys or more, and the kernels take under {MAX_INDEX}"
+    return None if case.dense_dim else STRIDED
+
+
+def interpreter_problem() -> str | None:
+    """Why Triton's interpreter can't run the kernels here, and the cure."""
+    install = "Unless this is an NPU image, whose Triton it would replace, run `pip install '.[ascend]'` in a clone"
+    if problem := machine.import_problem("triton"):
+        return f"{problem}. {install}"
+    version = TorchVersion(import_module("triton").__version__)
+    if not hasattr(import_module("triton.runtime.interpreter").InterpreterBuilder, "create_gather"):
+        return f"the interpreter of Triton {version} has no tl.gather. {install}"
+    if version < "3.7" and TorchVersion(np.__version__) >= "2.4":
+        return (
+            f"NumPy {np.__version__} breaks loops in the interpreter of Triton {version}. Run `pip install 'numpy<2.4'`"
+        )
+    return None
 
 
 def _unknown_soc(npu: torch.device) -> str | None:
@@ -67,31 +88,30 @@ def _unknown_soc(npu: torch.device) -> str | None:
     return None
 
 
-def run(problem: Problem, config: TileConfig) -> tuple[Tensor, Tensor]:
-    out, lse, tiled = _launchers("attention.launch").attend(problem, _forced.get() or config)
+def attend(call: AttentionCall, config: TileConfig) -> tuple[Tensor, Tensor]:
+    out, lse, tiled = _kernels("attention.launch").attend(call, _forced.get() or config)
     if (calls := _recording.get()) is not None:
         calls.append(tiled)
     return out, lse
 
 
-def select(scoring: Scoring, config: SelectConfig) -> Any:
-    return _launchers("indexer.launch").select(scoring, _forced.get() or config)
+def select(call: IndexerCall, config: SelectConfig) -> Any:
+    return _kernels("indexer.launch").select(call, _forced.get() or config)
 
 
 def warmup(
-    shape: Shape, device: torch.device, config: Config, index_dtypes: Sequence[torch.dtype], top_ks: Sequence[int]
+    shape: Shape, device: torch.device, config: KernelConfig, index_dtypes: Sequence[torch.dtype], top_ks: Sequence[int]
 ) -> None:
-    """The indexer's index tensors all get the first dtype."""
-    if isinstance(config, SelectConfig):
-        for scoring in warmup_scorings(shape, index_dtypes[0], device, top_ks):
-            select(scoring, config)
-        return
-    for problem in warmup_problems(shape, index_dtypes, device, _launchers("common.target").cores(device), top_ks):
-        run(problem, config)
+    for call in _kernels(f"{shape.op}.warmup").calls(shape, index_dtypes, device, cores(device), top_ks):
+        BACKEND.ops[shape.op](call, config)
+
+
+def cores(device: torch.device) -> int:
+    return int(_kernels("common.target").cores(device))
 
 
 @contextmanager
-def forcing(config: Config | None) -> Iterator[None]:
+def forcing(config: KernelConfig | None) -> Iterator[None]:
     """Calls inside run with this configuration, whatever the tables say."""
     token = _forced.set(config)
     try:
@@ -112,5 +132,16 @@ def record_paths() -> Iterator[list[Tensor]]:
 
 
 @cache
-def _launchers(module: str) -> Any:
+def _kernels(module: str) -> Any:
+    """Importing a kernel fixes the target for the process, so it waits for the first call."""
     return import_module(f"triton_qsa.kernels.{module}")
+
+
+BACKEND = Backend(
+    name="triton",
+    ops={ATTENTION: attend, INDEXER: select},
+    config=None,
+    limits=_limits,
+    device_types=("npu", "cuda"),
+    elsewhere="here it only runs in Triton's interpreter, which is slow",
+)

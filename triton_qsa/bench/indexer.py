@@ -4,18 +4,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from triton_qsa.backends import TORCH
 from triton_qsa.bench.catalogue import PAGE_SIZE
-from triton_qsa.bench.workloads import sample_rows
-from triton_qsa.core.attention import reference
+from triton_qsa.bench.inputs import Inputs, Suite, UnsuitedError
+from triton_qsa.bench.workloads import is_decode
+from triton_qsa.core import peers
+from triton_qsa.core.attention.arguments import Blocks
+from triton_qsa.core.indexer import reference
 from triton_qsa.core.op import Shape
+from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.ops.select import select_blocks, select_paged_blocks
 
-PAGE_KEYS = PAGE_SIZE // 4
+PAGE_KEYS = PAGE_SIZE // BLOCK_SIZE
 SPREAD = 32  # Q and K are normal, rounded to integers. Every sum is then exact, and so is the right result.
 PEER_SCORES = 2**25  # At a time: the 128 MiB that SGLang allows itself.
 
@@ -37,7 +42,7 @@ class IndexBatch:
         def integers(*size: int) -> Tensor:
             return (torch.randn(*size, shape.dim, generator=generator) * SPREAD).round().to(device, dtype)
 
-        lengths, requests = ((positions + 1) // 4).to(request_ids.dtype), int(request_ids.max()) + 1
+        lengths, requests = ((positions + 1) // BLOCK_SIZE).to(request_ids.dtype), int(request_ids.max()) + 1
         longest = lengths.new_zeros(requests).scatter_reduce_(0, request_ids.long(), lengths, "amax")
         pages = (-(-longest // PAGE_KEYS)).clamp(min=1).tolist()
         order = torch.randperm(sum(pages), generator=generator, dtype=request_ids.dtype)
@@ -56,33 +61,30 @@ class IndexBatch:
         return partial(select_blocks, *self.packed, self.top_k, backend=backend)
 
 
-class IndexInputs(IndexBatch):
-    """With the reference's result for a sample of the rows."""
-
+class IndexInputs(IndexBatch, Inputs):
     def __init__(
         self, request_ids: Tensor, positions: Tensor, shape: Shape, top_k: int, device: torch.device, paged: bool
     ) -> None:
-        super().__init__(request_ids, positions, shape, top_k, device, paged)
-        q, keys, starts, ends = self.packed
-        self._rows = sample_rows(len(q))
-        self._ranges = starts[self._rows].tolist(), ends[self._rows].tolist()
-        self._expected = reference.select(q[self._rows], keys, *self._ranges, top_k)
-        self._whole: Tensor | None = None
-        if len(self._rows) < len(q):
-            whole = self.call("torch")()
-            self._whole = None if self.mismatch([whole]) else whole
+        IndexBatch.__init__(self, request_ids, positions, shape, top_k, device, paged)
+        Inputs.__init__(self, len(positions))
 
-    def mismatch(self, result: Sequence[Tensor]) -> str | None:
-        """The sample is held to the reference, and all our rows to the torch backend, if that has passed the sample."""
-        sample = result[0][self._rows].tolist()
+    def _take_sample(self) -> None:
+        (q, keys, starts, ends), rows = self.packed, self.sampled_rows
+        self._ranges = starts[rows].tolist(), ends[rows].tolist()
+        self._expected = reference.select(q[rows], keys, *self._ranges, self.top_k)
+
+    def _sample_fault(self, result: Sequence[Tensor]) -> str | None:
+        sample = result[0][self.sampled_rows].tolist()
         if isinstance(result, Unordered):
             return None if self._scores(sample) == self._scores(self._expected) else "it doesn't select the best keys"
-        if sample != self._expected:
-            return "the selection isn't the reference's"
-        if self._whole is None:
-            return None
-        wrong = (result[0] != self._whole).any(1).nonzero()
-        return f"row {int(wrong[0])} differs from the torch backend's" if len(wrong) else None
+        return None if sample == self._expected else "the selection isn't the reference's"
+
+    def _by_torch(self) -> Tensor:
+        return self.call(TORCH)()
+
+    def _wrong_rows(self, result: Sequence[Tensor], whole: Tensor) -> Tensor:
+        """A peer is held to the sample alone."""
+        return torch.zeros(0) if isinstance(result, Unordered) else (result[0] != whole).any(1)
 
     def _scores(self, selections: list[list[int]]) -> list[list[float]]:
         q, keys = self.packed[:2]
@@ -92,8 +94,15 @@ class IndexInputs(IndexBatch):
                     q[row], keys[[start + key for key in set(chosen) if 0 <= key < end - start]]
                 ).tolist()
             )
-            for row, start, end, chosen in zip(self._rows, *self._ranges, selections, strict=True)
+            for row, start, end, chosen in zip(self.sampled_rows, *self._ranges, selections, strict=True)
         ]
+
+
+def _make_inputs(shape: Shape, blocks: Blocks, scattered: bool, device: torch.device) -> IndexInputs:
+    if scattered:
+        raise UnsuitedError("single slots come from no indexer")
+    paged = is_decode(len(blocks.positions), len(blocks.page_table))
+    return IndexInputs(blocks.request_ids, blocks.positions, shape, blocks.indices.shape[1], device, paged)
 
 
 def _einsum_and_topk(inputs: IndexBatch) -> Callable[[], Unordered]:
@@ -132,8 +141,9 @@ def _sglang(inputs: IndexBatch) -> Callable[[], Unordered]:
     return lambda: Unordered(call(defer_expansion=True))
 
 
-SGLANGS_INDEXER = "SGLang indexer"
-INDEXER_PEERS: dict[str, Callable[[IndexBatch], Callable[[], Any]]] = {
-    "einsum and topk": _einsum_and_topk,
-    SGLANGS_INDEXER: _sglang,
-}
+PEERS = {"einsum and topk": _einsum_and_topk, peers.SGLANG_INDEXER: _sglang}
+SUITE = Suite(
+    _make_inputs,
+    ours={"select": lambda backend, inputs: inputs.call(backend)},
+    peers=dict.fromkeys(("npu", "cuda", "cpu"), PEERS),
+)

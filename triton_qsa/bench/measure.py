@@ -12,10 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triton_qsa.backends import BACKENDS, TORCH
 from triton_qsa.backends.triton import record_paths
+from triton_qsa.bench.attention import AttentionInputs
 from triton_qsa.bench.catalogue import Request
-from triton_qsa.bench.indexer import IndexInputs
-from triton_qsa.bench.workloads import Inputs, make_batch
+from triton_qsa.bench.inputs import Inputs
+from triton_qsa.bench.workloads import make_batch
+from triton_qsa.core.attention.op import ATTENTION
 from triton_qsa.ops.attention import block_sparse_attention
 from triton_qsa.ops.checks import INTEGERS
 
@@ -56,7 +59,7 @@ def time_us(call: Callable[[], Any], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def measure(call: Callable[[], Any], inputs: Inputs | IndexInputs, runs: int) -> dict[str, float | None]:
+def measure(call: Callable[[], Any], inputs: Inputs, runs: int) -> dict[str, float | None]:
     device = inputs.device
     module = torch.get_device_module(device)
     result, tile_share = first_call(call)  # This one compiles.
@@ -76,7 +79,7 @@ def measure(call: Callable[[], Any], inputs: Inputs | IndexInputs, runs: int) ->
             "tile_share": tile_share}  # fmt: skip
 
 
-def planning_us(inputs: Inputs, runs: int) -> float:
+def planning_us(inputs: AttentionInputs, runs: int) -> float:
     """The block op's median time when none of its attention kernels is launched."""
     skipped: dict[object, Callable[..., None]] = defaultdict(lambda: lambda *_, **__: None)
     kernels = dict.fromkeys(("tile_kernel", "fused_tile_kernel", "combine_kernel", "row_kernel"), skipped)
@@ -90,7 +93,7 @@ def dispatch_overhead_us(device: torch.device, calls: int = 5000) -> float:
     batch = make_batch([Request(100, 4)], device=device)
     result = batch.q.clone(), batch.q.new_empty(batch.q.shape[:2], dtype=torch.float32)
     times = []
-    with patch("triton_qsa.backends.torch.run", lambda *_: result):
+    with patch.dict(BACKENDS[TORCH].ops, {ATTENTION: lambda *_: result}):
         for _ in range(calls):
             start = time.perf_counter()
             block_sparse_attention(*batch, backend="torch", return_lse=True)

@@ -2,20 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from triton_qsa.bench.catalogue import PAGE_SIZE, TOP_K, WORKLOADS, Request
-from triton_qsa.bench.selections import read_windows, select
-from triton_qsa.core.attention import reference
+from triton_qsa.bench.selections import select
 from triton_qsa.core.attention.arguments import Blocks
-from triton_qsa.kernels.attention.tiling import DRAFT_ROWS
-from triton_qsa.ops.attention import sparse_attention
-
-SAMPLED_ROWS = 64
-MAX_HEAD_ERROR = 0.02  # Relative L2 of one head of one row, between two rounded results.
+from triton_qsa.core.recordings import read_windows
+from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS
 
 
 class Batch(NamedTuple):
@@ -31,44 +27,9 @@ class Batch(NamedTuple):
 
     def as_slots(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The same attention, as the arguments of `sparse_attention`."""
-        blocks = Blocks(self.block_indices, self.page_table, self.request_ids, self.positions, 4)
+        blocks = Blocks(self.block_indices, self.page_table, self.request_ids, self.positions, BLOCK_SIZE)
         slots = blocks.slots(slice(None), self.k_cache.shape[1], len(self.k_cache))
         return self.q, self.k_cache, self.v_cache, slots.to(self.block_indices.dtype)
-
-
-def sample_rows(rows: int) -> Tensor:
-    return torch.linspace(0, rows - 1, SAMPLED_ROWS).round().long().unique()
-
-
-class Inputs:
-    """A batch in both ops' forms, with the reference's result for a sample of its rows."""
-
-    def __init__(self, batch: Batch, scattered: bool = False) -> None:
-        self.batch, self.scattered, self.device = batch, scattered, batch.q.device
-        q, k_cache, v_cache, token_slots = batch.as_slots()
-        rows = self.sampled_rows = sample_rows(len(q))
-        if scattered:
-            token_slots = scatter(token_slots.cpu(), k_cache.shape[:2].numel()).to(q.device)
-            listed = token_slots[rows].tolist()
-        else:
-            selection = batch.block_indices[rows], batch.page_table, batch.request_ids[rows], batch.positions[rows]
-            listed = reference.expand_blocks(*selection, k_cache.shape[1])
-        self.slots = q, k_cache, v_cache, token_slots
-        self.useful_flops = 4 * q.shape[1] * q.shape[2] * int((token_slots >= 0).sum())
-        self.expected = reference.attention(q[rows], k_cache, v_cache, listed)
-        self._whole: Tensor | None = None
-        if len(rows) < len(q):
-            whole = cast(Tensor, sparse_attention(*self.slots, backend="torch"))
-            self._whole = None if self.mismatch([whole]) else whole
-
-    def mismatch(self, result: Sequence[Tensor]) -> str | None:
-        """The sample is held to the reference, and every row to the torch backend, if that has passed the sample."""
-        fault = reference.mismatch([x[self.sampled_rows] for x in result], self.expected)
-        if fault or self._whole is None:
-            return fault
-        errors, sizes = (x.float().norm(dim=2) for x in (result[0] - self._whole, self._whole))
-        wrong = (~(errors <= MAX_HEAD_ERROR * sizes)).any(1).nonzero()
-        return f"row {int(wrong[0])} differs from the torch backend's" if len(wrong) else None
 
 
 def make_blocks(
@@ -82,7 +43,7 @@ def make_blocks(
     request_ids, positions = request_rows(requests)
     each = positions.split([request.rows for request in requests])
     indices = torch.cat([select(own, top_k, generator, shared=shared) for own in each])
-    return Blocks(indices, page_table, request_ids, positions, 4)
+    return Blocks(indices, page_table, request_ids, positions, BLOCK_SIZE)
 
 
 def request_rows(requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
@@ -102,7 +63,7 @@ def page_window(indices: Tensor, positions: Tensor, copies: int = 1) -> Blocks:
     pages = int(positions.max()) // PAGE_SIZE + 1
     page_table = torch.randperm(pages, generator=torch.Generator().manual_seed(0), dtype=torch.int32)[None]
     indices, positions = indices.repeat(copies, 1), positions.repeat(copies)
-    return Blocks(indices, page_table, torch.zeros_like(positions, dtype=torch.int32), positions, 4)
+    return Blocks(indices, page_table, torch.zeros_like(positions, dtype=torch.int32), positions, BLOCK_SIZE)
 
 
 def mean_context(blocks: Blocks) -> float:
@@ -111,11 +72,12 @@ def mean_context(blocks: Blocks) -> float:
 
 def valid_slots(blocks: Blocks) -> int:
     length = blocks.positions + 1
-    return int(4 * ((blocks.indices >= 0) & (blocks.indices < length[:, None] // 4)).sum() + (length % 4).sum())
+    complete = (blocks.indices >= 0) & (blocks.indices < length[:, None] // BLOCK_SIZE)
+    return int(BLOCK_SIZE * complete.sum() + (length % BLOCK_SIZE).sum())
 
 
 def chosen_inputs(options: Namespace, top_k: int = TOP_K) -> Iterator[tuple[str, Blocks, bool]]:
-    """The name, the selection and whether it is to be scattered, for what `catalogue.add_inputs` parsed.
+    """The name, the selection and whether it is to be scattered, for what `cli.options.add_inputs` parsed.
 
     A file's windows keep their own `top_k`.
     """

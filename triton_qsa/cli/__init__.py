@@ -4,38 +4,21 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
 
 from triton_qsa import __version__
-from triton_qsa.bench.catalogue import add_inputs, heads, indexer, new_file, positive, positive_float, selections_file
+from triton_qsa.cli.options import (
+    add_inputs,
+    add_model,
+    add_shapes,
+    add_workers,
+    new_file,
+    positive,
+    positive_float,
+    selections_file,
+)
 from triton_qsa.cli.streams import outliving_readers
 
 INTERRUPTED = 130
-
-
-def add_model(parser: argparse.ArgumentParser, group: Any = None) -> None:
-    """`group` holds the options that --model excludes."""
-    model = "a model's folder, config.json or hub id, for its shapes, dtype and top_k"
-    (group or parser).add_argument("--model", metavar="MODEL", help=model)
-    parser.add_argument("--tp", type=positive, metavar="N", help="attention's tensor-parallel size (default: 1)")
-    dtype = "default: the model's, or bfloat16; a model's own indexer is always bfloat16"
-    parser.add_argument("--dtype", choices=["bfloat16", "float16"], help=dtype)
-
-
-def add_shapes(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--heads", nargs="+", type=heads, metavar="Q,KV", help="default: the shipped shapes")
-    add_model(parser, source)
-    parser.add_argument("--indexer", nargs="+", type=indexer, metavar="HEADS,DIM", help="default: the shipped ones")
-    parser.add_argument("--dim", type=positive, metavar="N", help="the head dimension (default: the model's, or 256)")
-
-
-def add_workers(parser: argparse.ArgumentParser) -> None:
-    limit = "for one candidate's run; compiling gets ten times as long (default: 60)"
-    parser.add_argument("--timeout", type=positive_float, default=60, metavar="SECONDS", help=limit)
-    parser.add_argument(
-        "--jobs", type=positive, metavar="N", help="compilations at a time (default: the CPUs, up to 8)"
-    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,13 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     report.add_argument("--minutes", type=positive_float, default=30, metavar="M", help="for each step (default: 30)")
     add_model(report)
 
-    options = argparse.Namespace(command=None, heads=None, indexer=None, dim=None)  # Not every command has these.
+    chosen = argparse.Namespace(command=None, heads=None, indexer=None, dim=None)  # Not every command has these.
     with outliving_readers():
         try:
-            parser.parse_args(argv, options)
-            return int(import_module(f"triton_qsa.cli.{options.command}").run(options))
+            parser.parse_args(argv, chosen)
+            return int(import_module(f"triton_qsa.cli.{chosen.command}").run(chosen))
         except (ImportError, OSError, ValueError) as error:
             raise SystemExit(f"triton-qsa: {error}") from None
         except KeyboardInterrupt:
-            print("triton-qsa: interrupted.", "Run it again to resume." * (options.command == "tune"), file=sys.stderr)
+            print("triton-qsa: interrupted.", "Run it again to resume." * (chosen.command == "tune"), file=sys.stderr)
             return INTERRUPTED

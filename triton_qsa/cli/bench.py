@@ -13,15 +13,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from triton_qsa.bench.contenders import SingleSlotsError, contenders, is_ours
-from triton_qsa.bench.indexer import IndexInputs
+from triton_qsa.bench.attention import AttentionInputs
+from triton_qsa.bench.contenders import SUITES, contenders, is_ours
+from triton_qsa.bench.inputs import Inputs, UnsuitedError
 from triton_qsa.bench.layer import print_layers
 from triton_qsa.bench.measure import dispatch_overhead_us, measure, planning_us
-from triton_qsa.bench.workloads import Inputs, chosen_inputs, fill_batch, is_decode, mean_context
+from triton_qsa.bench.workloads import chosen_inputs, mean_context
 from triton_qsa.cli.info import print_stack
 from triton_qsa.cli.shapes import chosen_shapes
 from triton_qsa.core import machine
-from triton_qsa.core.attention.arguments import Blocks
 from triton_qsa.core.op import Shape
 
 CPU_ROWS = 32
@@ -31,28 +31,20 @@ COLUMNS = {"p20_us": ("p20 us", ".0f"), "p50_us": ("p50 us", ".0f"), "p80_us": (
            "ratio": ("x ours", ".2f")}  # fmt: skip
 
 
-def _contest(inputs: Inputs | IndexInputs, runs: int) -> Iterator[dict[str, Any]]:
+def _contest(op: str, inputs: Inputs, runs: int) -> Iterator[dict[str, Any]]:
     """A record for each contender. `ratio` is its median time over that of the first of ours."""
     ours = None
-    for name, prepare in contenders(inputs.device.type, isinstance(inputs, IndexInputs)).items():
+    for name, prepare in contenders(op, inputs.device.type).items():
         try:
             record: dict[str, Any] = measure(prepare(inputs), inputs, runs)
         except Exception as error:
-            if isinstance(error, SingleSlotsError if is_ours(name) else (ImportError, ValueError)):
+            if isinstance(error, UnsuitedError if is_ours(name) else (ImportError, ValueError)):
                 yield {"contender": name, "skipped": str(error)}
             else:
                 yield {"contender": name, "failed": f"{type(error).__name__}: {error}"}
         else:
             ours = ours or (record["p50_us"] if name.endswith(" op") else None)
             yield {"contender": name, **record, "ratio": ours and record["p50_us"] / ours}
-
-
-def _inputs(blocks: Blocks, scattered: bool, shape: Shape, device: torch.device) -> Inputs | IndexInputs:
-    if shape.indexer:
-        paged = is_decode(len(blocks.positions), len(blocks.page_table))
-        return IndexInputs(blocks.request_ids, blocks.positions, shape, blocks.indices.shape[1], device, paged)
-    heads, dtype = (shape.q_heads, shape.kv_heads), getattr(torch, shape.dtype)
-    return Inputs(fill_batch(blocks, heads, shape.dim, dtype=dtype, device=device), scattered)
 
 
 def _records(options: Namespace, shapes: list[Shape], top_k: int, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -63,17 +55,21 @@ def _records(options: Namespace, shapes: list[Shape], top_k: int, device: torch.
             last = {field: getattr(blocks, field)[-CPU_ROWS:] for field in ("indices", "request_ids", "positions")}
             blocks = blocks._replace(**last)
         size = {"rows": len(blocks.positions), "context": mean_context(blocks), "top_k": blocks.indices.shape[1]}
-        indexers = [shape for shape in shapes if shape.indexer and not scattered]
-        for shape in (*indexers, *(shape for shape in shapes if not shape.indexer)):
+        timed_ops = set()
+        for shape in (shape for op in SUITES for shape in shapes if shape.op == op):
+            try:
+                inputs = SUITES[shape.op].make_inputs(shape, blocks, scattered, device)
+            except UnsuitedError:
+                continue
             progress.print(f"Timing {name} with {shape}, at a top_k of {size['top_k']}")
-            inputs = _inputs(blocks, scattered, shape, device)
+            timed_ops.add(shape.op)
             case = {"workload": name, "shape": shape.label, "q_heads": shape.q_heads, "kv_heads": shape.kv_heads,
                     "dim": shape.dim, "dtype": shape.dtype}  # fmt: skip
-            for record in _contest(inputs, options.runs):
+            for record in _contest(shape.op, inputs, options.runs):
                 if "skipped" not in record:
                     progress.print(f"  {record['contender']}:", record.get("failed") or f"{record['p50_us']:.0f} us")
-                if indexers and record["contender"] == "triton block op" and "p50_us" in record:
-                    assert isinstance(inputs, Inputs)
+                if timed_ops == set(SUITES) and record["contender"] == "triton block op" and "p50_us" in record:
+                    assert isinstance(inputs, AttentionInputs)  # A whole layer shows its planning apart.
                     record["planning_us"] = planning_us(inputs, options.runs)
                 yield case | size | record
 

@@ -10,15 +10,18 @@ from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
-from triton_qsa.autotune.runner import Rig
+from triton_qsa.autotune.ops import TUNABLE, check_trials
+from triton_qsa.autotune.runner import Runner
 from triton_qsa.autotune.search import describe
 from triton_qsa.autotune.tasks import Outcome
-from triton_qsa.autotune.trials import Trial, check_trials, full_trials
+from triton_qsa.autotune.trials import Trial
+from triton_qsa.backends import BACKENDS, TRITON, is_rival
 from triton_qsa.cli.info import device_or_interpreter, print_stack, unavailable
 from triton_qsa.cli.shapes import chosen_shapes
 from triton_qsa.core import machine
-from triton_qsa.core.attention.config import SORT_SIZES, Config, default_for
-from triton_qsa.core.op import Shape, all_keys
+from triton_qsa.core.config import KernelConfig
+from triton_qsa.core.op import Shape
+from triton_qsa.core.sizes import SORT_SIZES
 from triton_qsa.dispatch import lookup
 
 T = TypeVar("T")
@@ -34,16 +37,23 @@ def _label(shape: Shape) -> list[str]:
     return [shape.label, "bf16" if shape.dtype == "bfloat16" else "fp16"]
 
 
-def _backend_rows(rig: Rig, trial: Trial, device: torch.device) -> Iterator[Row]:
-    width = trial.size[1] // 4 if trial.shape.indexer else 4 * trial.top_k + 3
+def _unchecked(backend: str, reason: str | None, runner: Runner) -> str | None:
+    """Why a rival is left out here, given why it declines. That is no failure."""
+    if is_rival(backend) and runner.stack.device_type not in BACKENDS[backend].device_types:
+        return reason or BACKENDS[backend].elsewhere.format(device=runner.stack.device)
+    return reason if is_rival(backend) else None
+
+
+def _backend_rows(runner: Runner, trial: Trial, device: torch.device) -> Iterator[Row]:
+    width = TUNABLE[trial.shape.op].width(trial)
     label = [trial.selection, *_label(trial.shape), f"{trial.size[0]} x {width}"]
-    config = default_for(trial.shape, rig.stack.device_type)
+    config = trial.shape.default_config(runner.stack.device_type)
     for backend, reason in unavailable(device, trial.shape).items():
-        if backend == "cann" and (reason or rig.stack.device_type != "npu"):
+        if _unchecked(backend, reason, runner):
             continue
-        if backend == "triton" and not reason and not machine.interpreting():
-            reason = rig.compile(trial.shape, [config], SORT_SIZES[:1]).get(config)
-        outcome = Outcome(reason) if reason else rig.run(trial, config if backend == "triton" else backend)
+        if backend == TRITON and not reason and not machine.interpreting():
+            reason = runner.compile(trial.shape, [config], SORT_SIZES[:1]).get(config)
+        outcome = Outcome(reason) if reason else runner.run(trial, config if backend == TRITON else backend)
         assert outcome
         path, fault, share = "-", outcome.fault, outcome.tile_share
         if share is not None:
@@ -53,19 +63,22 @@ def _backend_rows(rig: Rig, trial: Trial, device: torch.device) -> Iterator[Row]
         yield [*label, backend, path, "-" if outcome.error is None else f"{outcome.error:.4f}"], fault
 
 
-def _config_rows(rig: Rig, shape: Shape, full: bool) -> Iterator[Row]:
+def _config_rows(runner: Runner, shape: Shape, full: bool) -> Iterator[Row]:
     """For each class of calls, the tables' configurations are tried in turn until one passes."""
-    default = default_for(shape, rig.stack.device_type)
-    offers = [lookup.suggestions(key, rig.stack, rig.folder) for key in all_keys(shape)]
-    offers += [] if shape.indexer else [iter(lookup.batch_invariant_suggestions(shape, rig.stack))]
-    orders = dict.fromkeys(tuple(s.candidate for s in offer if isinstance(s.candidate, Config)) for offer in offers)
-    faults: dict[Config, str | None] = {}
+    default = shape.default_config(runner.stack.device_type)
+    buckets = lookup.distinct_buckets(shape, runner.stack, runner.folder)
+    offers = [list(lookup.suggestions(bucket, runner.stack, runner.folder)) for bucket in buckets]
+    offers.append(lookup.batch_invariant_suggestions(shape, runner.stack))
+    orders = dict.fromkeys(
+        tuple(s.candidate for s in offer if isinstance(s.candidate, KernelConfig)) for offer in offers
+    )
+    faults: dict[KernelConfig, str | None] = {}
     while True:
-        firsts = (next((config for config in order if not faults.get(config)), default) for order in orders)
+        firsts = (next((config for config in order if not faults.get(config)), default) for order in orders if order)
         if not (configs := [config for config in dict.fromkeys(firsts) if config not in faults]):
             break
-        rig.prove(shape, configs, full_trials(shape) if full else ())
-        faults |= {config: rig.journal.fault(shape, config) for config in configs}
+        runner.prove(shape, configs, TUNABLE[shape.op].full_trials(shape) if full else ())
+        faults |= {config: runner.journal.fault(shape, config) for config in configs}
     for config, fault in faults.items():
         yield [*_label(shape), describe(config, default)], fault
 
@@ -87,19 +100,20 @@ def run(options: Namespace) -> int:
         print("The Triton kernels run in Triton's interpreter, on the CPU.")
     reasons = unavailable(device, shapes[0])
 
-    with Rig(device, options.timeout, options.jobs) as rig:
+    with Runner(device, options.timeout, options.jobs) as runner:
         trials = list(check_trials(shapes, tiny=machine.interpreting()))
-        trials += full_trials(shapes[0]) if options.full else ()
-        rows = [row for trial in _progress(trials, "Backends") for row in _backend_rows(rig, trial, device)]
+        trials += TUNABLE[shapes[0].op].full_trials(shapes[0]) if options.full else ()
+        rows = [row for trial in _progress(trials, "Backends") for row in _backend_rows(runner, trial, device)]
         _print(["selection", "heads", "dtype", "rows x width", "backend", "path", "rel. L2"], rows)
-        if rig.stack.device_type != "cpu" and not reasons["triton"]:
-            more = [row for s in _progress(shapes, "Configurations") for row in _config_rows(rig, s, options.full)]
+        if runner.stack.device_type != "cpu" and not reasons[TRITON]:
+            more = [row for s in _progress(shapes, "Configurations") for row in _config_rows(runner, s, options.full)]
             _print(["heads", "dtype", "Triton configuration"], more)
-            print(f'backend="auto" may use those that are ok, by the record in {rig.journal.path}.')
+            print(f'backend="auto" may use those that are ok, by the record in {runner.journal.path}.')
             rows += more
 
-    if not shapes[0].indexer and (reasons["cann"] or rig.stack.device_type != "npu"):
-        print(f"Not checked: cann ({reasons['cann'] or 'there is no NPU'})")
+    for backend, reason in reasons.items():
+        if shapes[0].op in BACKENDS[backend].ops and (why := _unchecked(backend, reason, runner)):
+            print(f"Not checked: {backend} ({why})")
     faults = [f"FAIL {' '.join(cells[:5])}: {fault}" for cells, fault in rows if fault]
     print(*faults, f"{len(faults)} of the checks failed." if faults else f"All {len(rows)} checks passed.", sep="\n")
     return int(bool(faults))

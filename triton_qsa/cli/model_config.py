@@ -8,7 +8,10 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from triton_qsa.core.op import Shape, rank_heads
+from triton_qsa.core.attention.op import AttentionShape, rank_heads
+from triton_qsa.core.indexer.op import IndexerShape
+from triton_qsa.core.op import Shape
+from triton_qsa.core.sizes import BLOCK_SIZE
 
 CONFIG = "config.json"
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -55,8 +58,8 @@ def _settings(section: object) -> dict[str, object]:
     return {"dtype": given["torch_dtype"]} | given if "torch_dtype" in given else given
 
 
-def read_model(model: str | Path, tp: int) -> tuple[list[Shape], int]:
-    """One rank's shapes, with the indexer last, and `top_k`."""
+def read_model(model: str | Path, tp: int, dim: int | None = None, dtype: str | None = None) -> tuple[list[Shape], int]:
+    """One rank's shapes, with the indexer last, and `top_k`. `dim` and `dtype` replace attention's own."""
     path = find_config(str(model))
     try:
         whole = _settings(json.loads(path.read_bytes()))
@@ -66,7 +69,8 @@ def read_model(model: str | Path, tp: int) -> tuple[list[Shape], int]:
         config = msgspec.convert(text, TextConfig, strict=False)  # SGLang takes 4.0 and "4" too.
     except ValueError as error:
         raise ValueError(f"{path} is not the {CONFIG} of a QSA model: {error}") from None
-    dtype = "bfloat16" if config.dtype == "bfloat16" else "float16"  # SGLang serves an FP32 checkpoint in FP16.
+    dtype = dtype or ("bfloat16" if config.dtype == "bfloat16" else "float16")  # SGLang serves FP32 weights in FP16.
     heads = rank_heads(config.num_attention_heads, config.num_key_value_heads, tp)
-    indexer = Shape(config.indexer_n_heads, 1, config.indexer_head_dim, INDEXER_DTYPE, indexer=True)  # Never split.
-    return [*(Shape(*pair, config.head_dim, dtype) for pair in heads), indexer], -(-config.indexer_budget // 4)
+    indexer = IndexerShape(config.indexer_n_heads, 1, config.indexer_head_dim, INDEXER_DTYPE)  # Never split.
+    attention = (AttentionShape(*pair, dim or config.head_dim, dtype) for pair in heads)
+    return [*attention, indexer], -(-config.indexer_budget // BLOCK_SIZE)

@@ -11,7 +11,7 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import TextIO
 
@@ -55,8 +55,8 @@ def _write(report: TextIO, model: str | None, text: str) -> None:
         print(masked, file=stream, flush=True)
 
 
-def _step(write: Callable[[str], None], seconds: float, *arguments: str) -> tuple[str, bool]:
-    """What the command printed, and whether it passed."""
+def _step(write: Callable[[str], None], seconds: float, *arguments: str) -> bool:
+    """Whether the command passed."""
     write(f"$ triton-qsa {' '.join(arguments)}")
     worker, verdict, start = Worker(), "interrupted", time.monotonic()
     with tempfile.NamedTemporaryFile() as output:
@@ -65,10 +65,23 @@ def _step(write: Callable[[str], None], seconds: float, *arguments: str) -> tupl
         except WorkerError as error:
             verdict = f"stopped: {error}"
         finally:
-            worker.stop()
+            worker.close()
             text = output.read().decode(errors="replace")
             write(f"{text}[{verdict}; {time.monotonic() - start:.0f} s]\n")
-    return text, verdict == PASSED
+    return verdict == PASSED
+
+
+def _device_type() -> str:
+    from triton_qsa.core.machine import default_device
+
+    return default_device().type
+
+
+def _may_have_accelerator(seconds: float) -> bool:
+    """A driver that fails or hangs counts as one, so that the report shows what `check --full` makes of it."""
+    with closing(Worker()) as worker, suppress(WorkerError):
+        return bool(worker.call(seconds, _device_type) != "cpu")
+    return True
 
 
 def run(options: Namespace) -> int:
@@ -82,10 +95,10 @@ def run(options: Namespace) -> int:
     shapes = own if model else [*SHAPES, *own]
     with options.file.open("x", encoding="utf-8") as report:
         write, seconds = partial(_write, report, model), 60 * options.minutes
-        stack, passed = _step(write, seconds, "info", *own)
-        full = () if re.search(r"^Device: +CPU$", stack, re.MULTILINE) else ("--full",)
+        passed = _step(write, seconds, "info", *own)
+        full = ("--full",) if _may_have_accelerator(seconds) else ()
         steps = [("check", *full, *shapes), ("probe",), *(("bench", *shapes, "--workload", name) for name in WORKLOADS)]
-        passes = [passed, *(_step(write, seconds, *step)[1] for step in steps)]
+        passes = [passed, *(_step(write, seconds, *step) for step in steps)]
         write(f"{sum(passes)} of the {len(passes)} steps passed.")
     print(f"The report is {options.file}. Nothing has been sent anywhere.")
     return int(not all(passes))

@@ -13,6 +13,10 @@ from triton_qsa import __version__
 CPU = "CPU"
 INTERPRETER = "interpreter"  # Stands for the device, whichever it is, when Triton's interpreter runs the kernels.
 
+# How their names start. A bare "Ascend910B" is of the first generation, whose cores are of one kind.
+SOCS_910 = ("Ascend910B1", "Ascend910B2", "Ascend910B3", "Ascend910B4", "Ascend910_93")
+SOCS_950 = ("Ascend950",)
+
 
 class Stack(NamedTuple):
     """What a tuning table is made for."""
@@ -27,6 +31,16 @@ class Stack(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.device} with {'' if self.cann is None else f'CANN {self.cann} and '}Triton {self.triton}"
+
+
+def is_3_2(triton: str) -> bool:
+    """Whether a version of triton-ascend is of the line that uses CANN's own AscendNPU-IR, 1.1 or 1.2."""
+    return triton.startswith("3.2.")
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def interpreting() -> bool:
@@ -66,6 +80,8 @@ def capturing(device: torch.device) -> bool:
     if device.type != "npu":
         return False
     npu = torch.get_device_module("npu")
+    if npu.current_device() == device.index:
+        return bool(npu.is_current_stream_capturing())
     with npu.device(device):  # It answers for the current device.
         return bool(npu.is_current_stream_capturing())
 

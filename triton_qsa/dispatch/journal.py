@@ -16,7 +16,7 @@ from typing import BinaryIO
 import msgspec
 import torch
 
-from triton_qsa import kernels
+from triton_qsa import core, kernels
 from triton_qsa.core import machine
 from triton_qsa.core.files import create, lock, replace_file
 from triton_qsa.core.op import Shape
@@ -25,9 +25,12 @@ from triton_qsa.dispatch.table import Candidate, Result
 
 PROOF = "proof"  # The trial that stands for all of `proving_trials`.
 
+# A change anywhere in these ends every pass. The kernels take their sizes and limits from the second.
+SOURCES = Path(kernels.__file__).parent, Path(core.__file__).parent
+
 
 class Record(msgspec.Struct):
-    shape: Shape
+    shape: str
     trial: str
     result: Result
 
@@ -37,14 +40,14 @@ def _line(record: Record) -> bytes:
 
 
 def _fingerprint(device: torch.device) -> str:
-    sources = [source.read_bytes() for source in sorted(Path(kernels.__file__).parent.rglob("*.py"))]
+    sources = [source.read_bytes() for folder in SOURCES for source in sorted(folder.rglob("*.py"))]
     return hashlib.sha256(b"".join([json.dumps(machine.versions(device)).encode(), *sources])).hexdigest()[:12]
 
 
 class Journal:
     def __init__(self, device: torch.device, folder: Path) -> None:
         self.path = folder / "journals" / f"{lookup.stem(machine.stack(device))}-{_fingerprint(device)}.jsonl"
-        self._results: dict[tuple[Shape, Candidate], dict[str, Result]] = defaultdict(dict)
+        self._results: dict[tuple[str, Candidate], dict[str, Result]] = defaultdict(dict)
         self.problem: str | None = None  # Why it can't be read, with the remedy. Nothing has passed then.
         try:
             with suppress(FileNotFoundError):
@@ -76,7 +79,7 @@ class Journal:
         return self.path.open("a+b")
 
     def add(self, shape: Shape, trial: str, result: Result) -> None:
-        record = Record(shape, trial, result)
+        record = Record(str(shape), trial, result)
         with lock(self.path), self._open() as file:
             file.write(_line(record))
             file.flush()
@@ -88,15 +91,15 @@ class Journal:
 
         Other passes stay, as a server may start at any time.
         """
-        shapes = {shape for shape, _ in trials}
+        named = {(str(shape), trial) for shape, trial in trials}
         with lock(self.path):
             records = self._read()
             self._remember(records)
-            failed = {(shape, candidate) for shape in shapes for candidate in self.faults(shape)}
+            failed = {(str(shape), candidate) for shape, _ in trials for candidate in self.faults(shape)}
             kept = [
                 record
                 for record in records
-                if (record.shape, record.trial) not in trials
+                if (record.shape, record.trial) not in named
                 and not (record.trial == PROOF and (record.shape, record.result.candidate) in failed)
             ]
             replace_file(self.path, b"".join(map(_line, kept)))
@@ -107,17 +110,17 @@ class Journal:
         return {
             candidate: trials[trial]
             for (own, candidate), trials in self._results.items()
-            if own == shape and trial in trials
+            if own == str(shape) and trial in trials
         }
 
     def faults(self, shape: Shape) -> dict[Candidate, str]:
         """What has failed any trial of the shape, and how."""
-        found = {candidate: self.fault(shape, candidate) for own, candidate in self._results if own == shape}
+        found = {candidate: self.fault(shape, candidate) for own, candidate in self._results if own == str(shape)}
         return {candidate: fault for candidate, fault in found.items() if fault}
 
     def fault(self, shape: Shape, candidate: Candidate) -> str | None:
-        trials = self._results.get((shape, candidate), {})
+        trials = self._results.get((str(shape), candidate), {})
         return next((f"{trial}: {result.fault}" for trial, result in trials.items() if result.fault), None)
 
     def passed(self, shape: Shape, candidate: Candidate) -> bool:
-        return PROOF in self._results.get((shape, candidate), {}) and not self.fault(shape, candidate)
+        return PROOF in self._results.get((str(shape), candidate), {}) and not self.fault(shape, candidate)

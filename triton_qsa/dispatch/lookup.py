@@ -2,22 +2,22 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
 from platformdirs import user_cache_path
 
-from triton_qsa.core.attention.config import SOCS_950, Config, default_config, default_for
+from triton_qsa.backends import BACKENDS, TORCH, TRITON
+from triton_qsa.core.config import KernelConfig
 from triton_qsa.core.files import lock
 from triton_qsa.core.log import logger
-from triton_qsa.core.machine import Stack
-from triton_qsa.core.op import Key, Shape
+from triton_qsa.core.machine import SOCS_950, Stack
+from triton_qsa.core.op import Bucket, Shape
+from triton_qsa.core.sizes import BLOCK_SIZE, SORT_SIZES
 from triton_qsa.dispatch.table import FORMAT, Candidate, Entry, Table, TableError, merged, read, write
-from triton_qsa.kernels.attention.tiling import too_wide
 
 VARIABLE = "TRITON_QSA_TABLES"
 DEFAULT = "built-in default"
@@ -44,7 +44,7 @@ class Suggestion(NamedTuple):
 
     @property
     def backend(self) -> str:
-        return self.candidate if isinstance(self.candidate, str) else "triton"
+        return self.candidate if isinstance(self.candidate, str) else TRITON
 
 
 def user_folder() -> Path:
@@ -152,25 +152,37 @@ def table_names(stack: Stack, folder: Path | None) -> list[str]:
     return [name for name, _ in _tables(stack, folder)]
 
 
-def suggestions(key: Key, stack: Stack, folder: Path | None) -> Iterator[Suggestion]:
+def suggestions(bucket: Bucket, stack: Stack, folder: Path | None) -> Iterator[Suggestion]:
     """Best first. With no folder, the user's table is left out. A process reads each table once."""
     faster: dict[str, None] = {}  # A peer that beats one suggestion is taken to beat those after it.
     for name, table in _tables(stack, folder):
-        if entry := table.nearest(key):
+        if entry := table.nearest(bucket):
             source = f"{name}, {entry.basis} at {entry.rows} rows"
             for result in entry.ranking:
                 faster |= {peer.backend: None for peer in entry.peers if peer.us and peer.us < (result.us or 0)}
-                row_path = bool(result.config and (not result.config.queries or too_wide(entry.width)))
+                row_path = bool(
+                    result.config and (not result.config.queries or entry.width > SORT_SIZES[-1] * BLOCK_SIZE)
+                )
                 yield Suggestion(result.candidate, source, result.us, tuple(faster), row_path)
-    for candidate in (default_for(key.shape, stack.device_type), "cann", "torch"):
+    for name in BACKENDS:
+        candidate = bucket.shape.default_config(stack.device_type) if name == TRITON else name
         yield Suggestion(candidate, DEFAULT, None, tuple(faster))
+
+
+def distinct_buckets(shape: Shape, stack: Stack, folder: Path | None) -> list[Bucket]:
+    """One for each width and each list of suggestions. They stand for all the buckets of the shape."""
+    found: dict[Hashable, Bucket] = {}
+    for bucket in shape.buckets():
+        entries = (table.nearest(bucket) for _, table in _tables(stack, folder))
+        found.setdefault((bucket.width, *map(id, entries)), bucket)
+    return list(found.values())
 
 
 def batch_invariant_suggestions(shape: Shape, stack: Stack) -> list[Suggestion]:
     """No table has a say, as its choice would depend on the size of the batch."""
-    rows_only = replace(default_config(shape.group, stack.device_type), queries=0)
-    return [Suggestion(candidate, "batch-invariant default") for candidate in (rows_only, "torch")]
+    config = shape.invariant_config(stack.device_type)
+    return [Suggestion(candidate, "batch-invariant default") for candidate in (config, TORCH) if candidate]
 
 
-def first_config(key: Key, stack: Stack) -> Config:
-    return next(s.candidate for s in suggestions(key, stack, None) if isinstance(s.candidate, Config))
+def first_config(bucket: Bucket, stack: Stack) -> KernelConfig:
+    return next(s.candidate for s in suggestions(bucket, stack, None) if isinstance(s.candidate, KernelConfig))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import cached_property
 from math import inf
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,15 +10,23 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from triton_qsa.core.attention.config import Config, SelectConfig, TileConfig
+from triton_qsa.backends import BACKENDS, TRITON
+from triton_qsa.core.attention.config import TileConfig
+from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.config import KernelConfig
 from triton_qsa.core.files import replace_file
+from triton_qsa.core.indexer.config import SelectConfig
+from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.core.machine import INTERPRETER, Stack
-from triton_qsa.core.op import PAGED_SELECT_OP, SELECT_OP, Key, Op, Shape
+from triton_qsa.core.op import Bucket, Shape
 
 FORMAT = 1
-BACKENDS = ("triton", "cann", "torch")
 
-Candidate = Config | str  # A configuration of our kernels, or the name of another backend or of a peer.
+# The format names every form of every op. An entry's `op` is one of these.
+Form = Literal["block_sparse_attention", "sparse_attention", "select_blocks", "select_paged_blocks"]
+SHAPES = {form: shape for shape in (AttentionShape, IndexerShape) for form in shape.forms.values()}
+
+Candidate = KernelConfig | str  # A configuration of our kernels, or the name of another backend or of a peer.
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 
 
@@ -29,18 +38,18 @@ class Result(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
     fault: str | None = None
 
     def __post_init__(self) -> None:
-        if (self.backend == "triton") != (self.config is not None) + (self.selector is not None):
+        if (self.backend == TRITON) != (self.config is not None) + (self.selector is not None):
             raise ValueError('"triton" needs a config or a selector, and no other backend takes one')
 
     @classmethod
     def of(cls, candidate: Candidate, us: float | None = None, fault: str | None = None) -> "Result":
-        backend = candidate if isinstance(candidate, str) else "triton"
+        backend = candidate if isinstance(candidate, str) else TRITON
         config = candidate if isinstance(candidate, TileConfig) else None
         selector = candidate if isinstance(candidate, SelectConfig) else None
         return cls(backend, us and float(f"{us:.5g}"), config, selector, fault)
 
     @property
-    def kernel_config(self) -> Config | None:
+    def kernel_config(self) -> KernelConfig | None:
         return self.config or self.selector
 
     @property
@@ -49,7 +58,7 @@ class Result(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
 
 
 class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    op: Op
+    op: Form
     q_heads: Positive
     kv_heads: Positive
     dim: Positive
@@ -67,27 +76,26 @@ class Entry(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
     def __post_init__(self) -> None:
         for result in self.ranking:
             if result.backend not in BACKENDS or result.fault:
-                raise ValueError(f"a winner or runner-up must be one of {BACKENDS} with no fault, not {result}")
-            if result.config if self.key.shape.indexer else result.selector:
+                raise ValueError(f"a winner or runner-up must be one of {tuple(BACKENDS)} with no fault, not {result}")
+            if result.kernel_config and not isinstance(result.kernel_config, SHAPES[self.op].config):
                 raise ValueError("the indexer takes a selector, and attention a config")
 
     @classmethod
-    def of(cls, key: Key, **fields: Any) -> "Entry":
-        fields |= key._asdict()
-        q_heads, kv_heads, dim, dtype, _ = fields.pop("shape")
-        return cls(q_heads=q_heads, kv_heads=kv_heads, dim=dim, dtype=dtype, **fields)
+    def of(cls, bucket: Bucket, **fields: Any) -> "Entry":
+        fields |= bucket._asdict()
+        return cls(op=fields.pop("form"), **msgspec.structs.asdict(fields.pop("shape")), **fields)
 
     @property
-    def key(self) -> Key:
-        shape = Shape(self.q_heads, self.kv_heads, self.dim, self.dtype, self.op in (SELECT_OP, PAGED_SELECT_OP))
-        return Key(self.op, shape, self.rows, self.width, self.table_tokens)
+    def bucket(self) -> Bucket:
+        shape = SHAPES[self.op](self.q_heads, self.kv_heads, self.dim, self.dtype)
+        return Bucket(self.op, shape, self.rows, self.width, self.table_tokens)
 
     @property
     def ranking(self) -> tuple[Result, ...]:
         return (self.winner, *self.runners_up) if self.winner else self.runners_up
 
 
-class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+class Table(Struct, frozen=True, dict=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     format: int
     device: str
     cann: str | None  # None off Ascend, and in a table that was made without CANN.
@@ -97,12 +105,12 @@ class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
 
     def __post_init__(self) -> None:
         device_type = self.stack.device_type
-        places: dict[Key, int] = {}
+        places: dict[Bucket, int] = {}
         for place, entry in enumerate(self.entries):
             configs = filter(None, (result.kernel_config for result in entry.ranking))
-            faults = [config.misfit(entry.key.shape.group, device_type) for config in configs]
-            if places.setdefault(entry.key, place) != place:
-                faults.append(f"it is for the same calls as `$.entries[{places[entry.key]}]`")
+            faults = [config.misfit(entry.bucket.shape.group, device_type) for config in configs]
+            if places.setdefault(entry.bucket, place) != place:
+                faults.append(f"it is for the same calls as `$.entries[{places[entry.bucket]}]`")
             if entry.basis == "interpreted" and self.device != INTERPRETER:
                 faults.append("its times are those of Triton's interpreter")
             if fault := next(filter(None, faults), None):
@@ -112,11 +120,18 @@ class Table(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
     def stack(self) -> Stack:
         return Stack(self.device, self.cann, self.triton)
 
-    def nearest(self, key: Key) -> Entry | None:
+    @cached_property
+    def _by_form_and_shape(self) -> dict[tuple[str, Shape], dict[Bucket, Entry]]:
+        found: dict[tuple[str, Shape], dict[Bucket, Entry]] = {}
+        for entry in self.entries:
+            found.setdefault(entry.bucket[:2], {})[entry.bucket] = entry
+        return found
+
+    def nearest(self, bucket: Bucket) -> Entry | None:
         """Of two that are as near, the one for larger calls, so that the order of the entries doesn't matter."""
-        alike = {entry.key: entry for entry in self.entries if (entry.op, entry.q_heads) == (key.op, key.shape[0])}
-        best = max(alike, key=lambda own: (-own.distance(key), own), default=None)
-        return alike[best] if best and best.distance(key) < inf else None
+        alike = self._by_form_and_shape.get(bucket[:2], {})
+        best = max(alike, key=lambda own: (-own.distance(bucket), own), default=None)
+        return alike[best] if best and best.distance(bucket) < inf else None
 
 
 class TableError(ValueError):
@@ -151,5 +166,5 @@ def write(path: Path, table: Table) -> None:
 
 def merged(table: Table, entries: Iterable[Entry]) -> Table:
     """With these entries in place of those for the same calls."""
-    by_key = {entry.key: entry for entry in (*table.entries, *entries)}
-    return msgspec.structs.replace(table, entries=tuple(by_key[key] for key in sorted(by_key)))
+    by_bucket = {entry.bucket: entry for entry in (*table.entries, *entries)}
+    return msgspec.structs.replace(table, entries=tuple(by_bucket[bucket] for bucket in sorted(by_bucket)))

@@ -1,6 +1,7 @@
 """`attn_implementation="triton_qsa"` for transformers' Qwen4 models."""
 
 import logging
+from math import ceil
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from triton_qsa.core.log import log_once
+from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.ops import compute
 from triton_qsa.ops.attention import sparse_attention
 
@@ -59,8 +61,9 @@ def _attention(
 def _align_blocks(k: Tensor, v: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Left padding starts a sequence's blocks at any token. The tile path needs whole ones, at multiples of four."""
     batch, length = k.shape[:2]
-    starts = torch.maximum(indices[:, :, :1], indices[:, :, -3:-2])  # Of a row's first block, or of its tail.
-    shift = (-starts % 4).masked_fill(starts < 0, 0).amax(1, keepdim=True)
-    tokens = (torch.arange((length + 6) // 4 * 4, device=k.device) - shift[:, 0]).clamp(0, length - 1)
+    starts = torch.maximum(indices[:, :, :1], indices[:, :, 1 - BLOCK_SIZE, None])  # Of a first block, or a tail.
+    shift = (-starts % BLOCK_SIZE).masked_fill(starts < 0, 0).amax(1, keepdim=True)
+    room = (ceil((length - 1) / BLOCK_SIZE) + 1) * BLOCK_SIZE  # Whole blocks, after any shift.
+    tokens = (torch.arange(room, device=k.device) - shift[:, 0]).clamp(0, length - 1)
     sequences = torch.arange(batch, device=k.device)[:, None]
     return k[sequences, tokens], v[sequences, tokens], torch.where(indices < 0, indices, indices + shift)

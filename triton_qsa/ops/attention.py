@@ -7,8 +7,10 @@ from torch import Tensor
 
 from triton_qsa.core import machine
 from triton_qsa.core.attention.arguments import Blocks, TokenSlots
-from triton_qsa.core.attention.config import SORT_SIZES
-from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.sizes import BLOCK_SIZE, SORT_SIZES
+from triton_qsa.dispatch import choice
+from triton_qsa.dispatch.warmup import warm
 from triton_qsa.ops import checks, compute
 
 
@@ -57,7 +59,7 @@ def block_sparse_attention(
     positions: Tensor,
     softmax_scale: float | None = None,
     *,
-    block_size: int = 4,
+    block_size: int = BLOCK_SIZE,
     backend: str = "auto",
     return_lse: bool = False,
     validate: bool = False,
@@ -94,9 +96,9 @@ def explain(
     *,
     backend: str = "auto",
     page_table: Tensor | None = None,
-    block_size: int = 4,
+    block_size: int = BLOCK_SIZE,
     batch_invariant: bool = False,
-) -> dispatch.Decision:
+) -> choice.Decision:
     """Which backend `sparse_attention` would use for these arguments, with what configuration and path, and why.
 
     With `page_table`, it is the decision of `block_sparse_attention`, and `token_slots` is its `block_indices`.
@@ -138,4 +140,4 @@ def warmup(
     device = machine.default_device() if device is None else device
     q, cache = (torch.empty(1, heads, dim, dtype=dtype, device=device) for heads in (q_heads, kv_heads))
     checks.check_query_and_caches(q, cache, cache, checks.FLAT_OR_PAGED)
-    dispatch.warm(q.device, dispatch.shape_of(q_heads, kv_heads, dim, dtype), backend, index_dtypes, SORT_SIZES)
+    warm(q.device, AttentionShape(q_heads, kv_heads, dim, machine.dtype_name(dtype)), backend, index_dtypes, SORT_SIZES)

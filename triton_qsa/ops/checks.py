@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from triton_qsa.core.attention.arguments import MAX_INDEX, MAX_WIDTH
+from triton_qsa.core.sizes import MAX_INDEX, MAX_WIDTH
 
 FLOATS = (torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)

@@ -10,24 +10,27 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from triton_qsa.core.attention.arguments import Blocks, Problem, Scoring, TokenSlots, new_result
-from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.backends import BACKENDS
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots, describe, new_result
+from triton_qsa.core.attention.op import ATTENTION
+from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.core.indexer.op import INDEXER
+from triton_qsa.core.sizes import BLOCK_SIZE
+from triton_qsa.dispatch import choice
 from triton_qsa.ops import checks, library
 
 _SLOTS_AT_A_TIME = 2**22
 _NO_PAGE = 2**31 - 1  # Past every pool.
 
 
-def _validate(problem: Problem) -> None:
-    for rows in problem.row_chunks(_SLOTS_AT_A_TIME):
-        slots = problem.slots(rows)
-        for row, column in (slots >= problem.pool_slots).nonzero()[:1].tolist():
-            if isinstance(problem.selection, Blocks):
-                cause = f"needs a page that is outside page_table or past the cache's {len(problem.k_cache)} pages"
+def _validate(call: AttentionCall) -> None:
+    for rows in call.row_chunks(_SLOTS_AT_A_TIME):
+        slots = call.slots(rows)
+        for row, column in (slots >= call.pool_slots).nonzero()[:1].tolist():
+            if isinstance(call.selection, Blocks):
+                cause = f"needs a page that is outside page_table or past the cache's {len(call.k_cache)} pages"
             else:
-                cause = (
-                    f"of token_slots has slot {int(slots[row, column])}, past the cache's {problem.pool_slots} slots"
-                )
+                cause = f"of token_slots has slot {int(slots[row, column])}, past the cache's {call.pool_slots} slots"
             raise ValueError(f"row {rows.start + row} {cause}")
 
 
@@ -39,18 +42,18 @@ def decide_attention(
     softmax_scale: float | None,
     backend: str,
     batch_invariant: bool,
-) -> dispatch.Decision:
-    width, page_table, block_size = selection.width, None, 4
+) -> choice.Decision:
+    width, page_table, block_size = selection.width, None, BLOCK_SIZE
     if isinstance(selection, Blocks):
         page_table, block_size = selection.page_table, selection.block_size
     checks.check_attention_values(q, k_cache.shape[:-2].numel(), width, block_size, softmax_scale)
-    case = dispatch.describe(q, k_cache, v_cache, width, page_table, batch_invariant, block_size, softmax_scale)
-    return dispatch.decide(case, backend)
+    case = describe(q, k_cache, v_cache, width, page_table, batch_invariant, block_size, softmax_scale)
+    return choice.decide(case, backend)
 
 
-def decide_selection(scoring: Scoring, backend: str) -> dispatch.Decision:
-    checks.check_selection_values(scoring.q, scoring.longest, scoring.top_k)
-    return dispatch.decide(dispatch.describe_scoring(scoring), backend)
+def decide_selection(call: IndexerCall, backend: str) -> choice.Decision:
+    checks.check_selection_values(call.q, call.longest, call.top_k)
+    return choice.decide(call.case(), backend)
 
 
 def _attend(
@@ -68,16 +71,16 @@ def _attend(
     if k_cache.ndim == 3:
         k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
     scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
-    problem = Problem(q, k_cache, v_cache, selection, scale, return_lse, batch_invariant)
+    call = AttentionCall(q, k_cache, v_cache, selection, scale, return_lse, batch_invariant)
     if validate:
-        _validate(problem)
+        _validate(call)
 
     if selection.indices.numel() and k_cache.numel():
-        out, lse = dispatch.BACKENDS[decision.backend].run(problem, decision.config)
+        out, lse = BACKENDS[decision.backend].ops[ATTENTION](call, decision.config)
     else:  # Nothing can be read, so every row is an edge row.
         out, lse = new_result(q)
-        for rows in problem.row_chunks(_SLOTS_AT_A_TIME):
-            problem.settle_edge_rows(out[rows], lse[rows], problem.slots(rows))
+        for rows in call.row_chunks(_SLOTS_AT_A_TIME):
+            call.settle_edge_rows(out[rows], lse[rows], call.slots(rows))
     return out, lse
 
 
@@ -109,12 +112,11 @@ def attend_blocks(
 def select(
     q: Tensor, keys: Tensor, page_table: Tensor | None, firsts: Tensor, lasts: Tensor, top_k: int, backend: str
 ) -> Tensor:
-    scoring = Scoring(q, keys.squeeze(-2), page_table, firsts, lasts, top_k)
-    decision = decide_selection(scoring, backend)
+    call = IndexerCall(q, keys.squeeze(-2), page_table, firsts, lasts, top_k)
+    decision = decide_selection(call, backend)
     if not (top_k and q.numel() and keys.numel() and (page_table is None or page_table.numel())):
         return q.new_full((q.shape[0], top_k), -1, dtype=torch.int32)
-    selector: Any = dispatch.BACKENDS[decision.backend]
-    return selector.select(scoring, decision.config)
+    return BACKENDS[decision.backend].ops[INDEXER](call, decision.config)
 
 
 def fake_selection(q: Tensor, _keys: Any, _table: Any, _firsts: Any, _lasts: Any, top_k: int, _backend: str) -> Tensor:

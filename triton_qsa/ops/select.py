@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from triton_qsa.core import machine
-from triton_qsa.core.attention.arguments import Scoring
-from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.core.indexer.op import IndexerShape
+from triton_qsa.dispatch import choice
+from triton_qsa.dispatch.warmup import warm
 from triton_qsa.ops import checks, compute
 
 
@@ -51,11 +53,13 @@ def select_paged_blocks(
 
 def explain_indexer(
     index_q: Tensor, index_k: Tensor, top_k: int = 512, *, backend: str = "auto", page_table: Tensor | None = None
-) -> dispatch.Decision:
+) -> choice.Decision:
     """As `explain`, for `select_blocks`, or with `page_table` for `select_paged_blocks`."""
     checks.check_scoring(index_q, index_k, page_table, {}, top_k)
     per_row = index_q.new_empty(len(index_q), dtype=torch.int32)
-    return compute.decide_selection(Scoring(index_q, index_k.squeeze(-2), page_table, per_row, per_row, top_k), backend)
+    return compute.decide_selection(
+        IndexerCall(index_q, index_k.squeeze(-2), page_table, per_row, per_row, top_k), backend
+    )
 
 
 def warmup_indexer(
@@ -73,4 +77,4 @@ def warmup_indexer(
     q = torch.empty(1, heads, dim, dtype=dtype, device=machine.default_device() if device is None else device)
     checks.check_scoring(q, q[:, :1], None, {}, top_k)
     checks.check_selection_values(q, 1, top_k)
-    dispatch.warm(q.device, dispatch.shape_of(heads, 1, dim, dtype, True), backend, index_dtypes, [top_k])
+    warm(q.device, IndexerShape(heads, 1, dim, machine.dtype_name(dtype)), backend, index_dtypes, [top_k])

@@ -6,10 +6,11 @@ from pkgutil import resolve_name
 
 import pytest
 
+from tests.support import wrap
+
 os.environ["TRITON_INTERPRET"] = "1"  # Before SGLang imports Triton.
 
 from tests.standins import sglang_server
-from triton_qsa.backends import torch as torch_backend
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.integrations.sglang import install, startup, switches
 
@@ -61,6 +62,6 @@ def triton_calls():
 @pytest.fixture
 def problems(monkeypatch):
     """What our torch backend is given."""
-    seen, run = [], torch_backend.run
-    monkeypatch.setattr(torch_backend, "run", lambda problem, config: seen.append(problem) or run(problem, config))
+    seen = []
+    wrap(monkeypatch, "torch", "attention", lambda run, call, config: seen.append(call) or run(call, config))
     return seen

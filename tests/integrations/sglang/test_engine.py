@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from triton_qsa.bench.selections import read_windows
+from triton_qsa.core.recordings import read_windows
 
 ROOT = Path(__file__).parents[3]
 CHECKPOINT = ROOT / "build" / "tiny-qwen4"

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from tests.standins.sglang_server import BUDGET, Server
+from tests.support import wrap
+from triton_qsa.core.indexer.op import IndexerShape
 
 # isort: split
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 
-from triton_qsa.backends import triton
-from triton_qsa.bench.indexer import INDEXER_PEERS, SGLANGS_INDEXER, IndexInputs
-from triton_qsa.core.op import Shape
+from triton_qsa.bench.indexer import PEERS, IndexInputs
+from triton_qsa.core.peers import SGLANG_INDEXER
 
 INDEXER = SimpleNamespace(index_n_heads=4, block_topk=BUDGET // 4, token_topk=BUDGET, compress_ratio=4)
 
@@ -20,8 +21,8 @@ INDEXER = SimpleNamespace(index_n_heads=4, block_topk=BUDGET // 4, token_topk=BU
 @pytest.fixture
 def selections(monkeypatch):
     """What our Triton indexer is given."""
-    seen, select = [], triton.select
-    monkeypatch.setattr(triton, "select", lambda scoring, config: seen.append(scoring) or select(scoring, config))
+    seen = []
+    wrap(monkeypatch, "triton", "indexer", lambda run, call, config: seen.append(call) or run(call, config))
     return seen
 
 
@@ -80,27 +81,28 @@ def test_an_fp8_index_cache_stays_with_one_line(plugin, selections, caplog):
 
 def test_a_new_backend_warms_the_indexer(plugin, npu, monkeypatch):
     warmed = []
-    monkeypatch.setattr("triton_qsa.dispatch.choice.warm", lambda _, shape, *rest: warmed.append((shape, *rest)))
+    monkeypatch.setattr("triton_qsa.ops.select.warm", lambda _, shape, *rest: warmed.append((shape, *rest)))
     plugin("indexer")
     Server("npu")
-    assert warmed == [(Shape(4, 1, 128, indexer=True), "auto", [torch.int32] * 4, [512])]
+    assert warmed == [(IndexerShape(4, 1, 128), "auto", [torch.int32] * 4, [512])]
 
 
 @pytest.mark.parametrize("paged", [False, True])
 def test_the_benchmark_can_call_sglangs_own(paged):
     rows = torch.tensor([0, 0, 1], dtype=torch.int32), torch.tensor([2500, 2501, 90])
-    inputs = IndexInputs(*rows, Shape(4, 1, 128, indexer=True), 512, torch.device("cpu"), paged)
-    assert inputs.mismatch(INDEXER_PEERS[SGLANGS_INDEXER](inputs)()) is None
+    inputs = IndexInputs(*rows, IndexerShape(4, 1, 128), 512, torch.device("cpu"), paged)
+    assert inputs.mismatch(PEERS[SGLANG_INDEXER](inputs)()) is None
 
 
 def test_rolling_back_to_cann_leaves_the_selection_and_its_warm_up(plugin, npu, monkeypatch, caplog):
     caplog.set_level("INFO", "triton_qsa")
     batches = ("EXTEND", (2600, 3)), ("DECODE", (2500, 1))
     expected, warmed = [tokens(*batch) for batch in batches], []
-    monkeypatch.setattr("triton_qsa.dispatch.choice.warm", lambda _, shape, *rest: warmed.append(shape.indexer))
+    for module in "attention", "select":
+        monkeypatch.setattr(f"triton_qsa.ops.{module}.warm", lambda _, shape, *rest: warmed.append(shape.op))
     monkeypatch.setattr("triton_qsa.ops.compute.decide_selection", None)
     plugin("all", "cann")
     assert all(map(torch.equal, (tokens(*batch) for batch in batches), expected))
-    assert warmed == [False]
+    assert warmed == ["attention"]
     assert caplog.text.count("leaves the selection to SGLang: TRITON_QSA_BACKEND is cann") == 1
     assert "QSA kernels for prefill, decode (backend cann)" in caplog.text

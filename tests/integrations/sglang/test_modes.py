@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tests.standins.sglang_server import BUDGET, Server, module
+from triton_qsa.backends import BACKENDS
 from triton_qsa.core.attention import reference
 from triton_qsa.core.attention.arguments import Blocks, TokenSlots
 
@@ -110,7 +111,7 @@ def test_prefill_builds_no_tensor_as_wide_as_the_selection(plugin):
         server = Server("npu")
         batch = server.batch(*MODES["cached prefix"])
         inputs = server.inputs(batch)
-        with server.running(), patch("triton_qsa.backends.torch.run", lambda problem, _: (problem.q, None)):
+        with server.running(), patch.dict(BACKENDS["torch"].ops, attention=lambda call, _: (call.q, None)):
             server.backend.init_forward_metadata(batch)
             with Widths() as seen:
                 server.attend(batch, *inputs)

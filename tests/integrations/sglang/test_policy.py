@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from tests.standins.sglang_server import DIM, Server, module
-from tests.support import DEVICE, restart
+from tests.support import DEVICE, change, restart
 from triton_qsa.core import machine
 from triton_qsa.core.attention import reference
 from triton_qsa.core.attention.config import default_config
-from triton_qsa.core.op import Shape, key_of
+from triton_qsa.core.attention.op import AttentionShape, attention_bucket
 from triton_qsa.dispatch import lookup
 from triton_qsa.dispatch.journal import PROOF, Journal
 from triton_qsa.dispatch.table import Entry, Result
@@ -33,7 +33,7 @@ def lines(caplog, word):
 
 
 def passes(heads):
-    shape = Shape(*heads, DIM)
+    shape = AttentionShape(*heads, DIM)
     Journal(DEVICE, lookup.user_folder()).add(shape, PROOF, Result.of(default_config(shape.group, "npu")))
     restart()
     return shape
@@ -77,7 +77,7 @@ def test_one_line_says_what_was_swapped_and_with_which_table(plugin, npu, caplog
 def test_a_new_backend_warms_its_own_shape_and_the_folded_one(plugin, npu, monkeypatch):
     warmed = []
     monkeypatch.setattr(machine, "interpreting", lambda: False)
-    monkeypatch.setattr("triton_qsa.backends.triton.decline", lambda _: None)
+    change(monkeypatch, "triton", limits=lambda _: None)
     monkeypatch.setattr(
         "triton_qsa.backends.triton.warmup", lambda shape, _, __, types, top_ks: warmed.append((shape, types))
     )
@@ -110,7 +110,7 @@ def test_sglangs_kernel_keeps_what_it_was_measured_to_win(plugin, npu, sglangs_n
     shape = passes((6, 1))
     peers = Result.of("sgl_kernel_npu attention", peer_us), Result.of("sgl_kernel_npu qsa_prefill", 1)
     winner = Result.of(default_config(6, "npu"), 100)
-    entry = Entry.of(key_of(shape, 7, 2051, 256), basis="measured", winner=winner, peers=peers)
+    entry = Entry.of(attention_bucket(shape, 7, 2051, 256), basis="measured", winner=winner, peers=peers)
     lookup.store(machine.stack(DEVICE), lookup.user_folder(), [entry])
     for backend, expected in (None, ours), ("triton", True):
         plugin.unload()

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from tests.standins.sglang_server import Server
-from triton_qsa.backends.torch import run as torch_run
-from triton_qsa.bench.selections import read_windows
+from triton_qsa.backends import BACKENDS
+from triton_qsa.backends.torch import attend
 from triton_qsa.cli import main
 from triton_qsa.core.files import lock
+from triton_qsa.core.recordings import read_windows
 from triton_qsa.integrations.sglang import recorder
 from triton_qsa.integrations.sglang.layouts import Paging
 
@@ -27,7 +28,7 @@ def prefill(server, *requests, layers=1, **changes):
 
 @pytest.fixture
 def start(plugin, tmp_path, monkeypatch):
-    monkeypatch.setattr("triton_qsa.backends.torch.run", lambda problem, _: (problem.q, None))
+    monkeypatch.setitem(BACKENDS["torch"].ops, "attention", lambda problem, _: (problem.q, None))
 
     def new_server():
         plugin.unload()
@@ -44,7 +45,7 @@ def test_a_window_is_the_largest_sparse_requests_last_rows(start, tmp_path, monk
     ((name, (blocks, positions)),) = read_windows(tmp_path / "own.npz").items()
     assert (name, positions.tolist()) == ("ctx3020_layer0", list(range(3002, 3020)))
     assert torch.equal(blocks * 4, logical[42:60, :2048:4])
-    monkeypatch.setattr("triton_qsa.backends.torch.run", torch_run)
+    monkeypatch.setitem(BACKENDS["torch"].ops, "attention", attend)
     assert main(["bench", "--selections", str(tmp_path / "own.npz"), "--heads", "2,1", "--runs", "1"]) == 0
     assert "ctx3020_layer0" in capsys.readouterr().out
 

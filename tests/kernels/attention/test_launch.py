@@ -11,9 +11,9 @@ from triton.runtime.jit import KernelInterface
 
 from tests.support import batch
 from triton_qsa import block_sparse_attention
-from triton_qsa.bench.catalogue import SHIPPED_SHAPES
-from triton_qsa.core.attention.arguments import Blocks, Problem, TokenSlots
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
 from triton_qsa.core.attention.config import default_config
+from triton_qsa.core.attention.op import SHIPPED_SHAPES
 from triton_qsa.kernels.attention import launch
 from triton_qsa.kernels.attention.tiling import tiling
 from triton_qsa.kernels.common import target
@@ -49,7 +49,7 @@ class DryRun(TorchDispatchMode):
         }[op]
         with self:
             config = msgspec.structs.replace(default_config(heads[0] // heads[1], "npu"), **changes)
-            out, _, _ = launch.attend(Problem(q, k, v, selection, 1 / 16, True), config)
+            out, _, _ = launch.attend(AttentionCall(q, k, v, selection, 1 / 16, True), config)
         self.bytes -= out.nbytes
 
 

@@ -10,9 +10,8 @@ from triton.runtime.jit import KernelInterface
 
 from tests.support import ON_CPU, indices
 from triton_qsa import select_blocks
-from triton_qsa.core.attention.arguments import Scoring
-from triton_qsa.core.attention.config import default_for
-from triton_qsa.core.op import Shape
+from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.kernels.common import target
 from triton_qsa.kernels.indexer import launch as launch_select
 
@@ -29,15 +28,15 @@ def test_scratch_is_bounded_and_nothing_syncs(monkeypatch, cores, device_type, c
         torch.Tensor, "new_empty", lambda *a, **k: allocated.append(new_empty(*a, **k)) or allocated[-1]
     )
     cores(count)
-    config = default_for(Shape(heads, 1, dim, indexer=True), device_type)
+    config = IndexerShape(heads, 1, dim).default_config(device_type)
     for rows, requests in (81_920, 0), (8193, 0), (4096, 0), (300, 0), (7, 0), (1, 1), (512, 512), (41 * 16, 41):
         q, per_row = torch.empty(rows, heads, dim, device="meta"), torch.empty(rows, device="meta")
         keys = torch.empty(262_144, dim, device="meta")
         table = torch.empty(requests, 16_384, device="meta") if requests else None
         allocated.clear()
         launches.clear()
-        scoring = Scoring(q, keys.unflatten(0, (-1, 16)) if requests else keys, table, per_row, per_row, top_k)
-        out = launch_select.select(scoring, config)
+        call = IndexerCall(q, keys.unflatten(0, (-1, 16)) if requests else keys, table, per_row, per_row, top_k)
+        out = launch_select.select(call, config)
         assert sum(x.nbytes for x in allocated) - out.nbytes <= 128 * 2**20
         assert (len(launches) <= 3, max(launches) <= 8 * count) == (True, True)
 

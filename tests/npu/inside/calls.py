@@ -6,14 +6,15 @@ import triton_qsa
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexInputs
 from triton_qsa.bench.workloads import make_batch, request_rows
-from triton_qsa.core.op import Shape
+from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.indexer.op import IndexerShape
 
-ATTENTION, INDEXER = Shape(6, 1, 64), Shape(4, 1, 64, indexer=True)
+ATTENTION, INDEXER = AttentionShape(6, 1, 64), IndexerShape(4, 1, 64)
 FIRST, SECOND = torch.device("npu", 0), torch.device("npu", 1)
 
 
 def batch(device=FIRST, rows=4):
-    return make_batch([Request(2100, rows)], ATTENTION[:2], dim=ATTENTION.dim, device=device)
+    return make_batch([Request(2100, rows)], (6, 1), dim=ATTENTION.dim, device=device)
 
 
 def index_inputs(device=FIRST, rows=2, paged=False):

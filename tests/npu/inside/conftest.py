@@ -21,9 +21,9 @@ def runtime():
 def results(monkeypatch):
     """The stand-in's launches compute nothing, so the torch backend supplies the result after them."""
 
-    def compute(launch, plain, problem, config):
-        launch(problem, config)
-        return plain(problem, torch_backend.TorchConfig())
+    def compute(launch, plain, call, config):
+        launch(call, config)
+        return plain(call, torch_backend.TorchConfig())
 
-    for name in ("run", "select"):
-        monkeypatch.setattr(triton, name, partial(compute, getattr(triton, name), getattr(torch_backend, name)))
+    for op, launch in triton.BACKEND.ops.items():
+        monkeypatch.setitem(triton.BACKEND.ops, op, partial(compute, launch, torch_backend.BACKEND.ops[op]))

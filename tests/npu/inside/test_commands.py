@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from tests.npu.inside.calls import ATTENTION, INDEXER, SECOND, batch
 from triton_qsa import sparse_attention
 from triton_qsa.autotune import tasks
 from triton_qsa.autotune.trials import Trial
+from triton_qsa.bench.attention import AttentionInputs
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.contenders import contenders
 from triton_qsa.bench.measure import measure
-from triton_qsa.bench.workloads import Inputs
 from triton_qsa.cli import main
-from triton_qsa.core.attention.config import default_for
 
 
 @pytest.fixture
@@ -56,34 +56,34 @@ def test_bench_times_each_contender_and_the_plan(results, sgl_kernel_npu, tmp_pa
     records = {record["contender"]: record for record in json.loads((tmp_path / "out.json").read_text())["records"]}
     skipped = {name for name, record in records.items() if "skipped" in record}
     assert skipped == {"SGLang indexer", "sgl_kernel_npu qsa_prefill"}
-    assert {*records} == {*contenders("npu"), *contenders("npu", indexer=True)}
+    assert {*records} == {*contenders("attention", "npu"), *contenders("indexer", "npu")}
     assert "planning_us" in records["triton block op"]
 
 
 def test_a_measurement_waits_for_its_inputs_device_and_counts_its_memory(runtime):
-    inputs = Inputs(batch(SECOND))
+    inputs = AttentionInputs(batch(SECOND))
     runtime.synchronized.clear()
-    record = measure(contenders("npu")["packed CANN"](inputs), inputs, runs=1)
+    record = measure(contenders("attention", "npu")["packed CANN"](inputs), inputs, runs=1)
     assert (set(runtime.synchronized), record["peak_mib"] > 0) == ({1}, True)
 
 
 def test_a_peer_that_refuses_the_inputs_when_called_is_absent_and_not_at_fault(sgl_kernel_npu):
     """A fault would count against it for every workload of the shape."""
     for dim, takes in (64, False), (256, True):
-        trial = Trial("small", ATTENTION._replace(dim=dim), (Request(100, 4),), 8, "slots")
+        trial = Trial("small", replace(ATTENTION, dim=dim), (Request(100, 4),), 8, "slots")
         assert (tasks.run(trial, "sgl_kernel_npu attention", None) is not None) == takes
 
 
 def test_qsa_prefill_is_skipped_on_a_950(runtime, sgl_kernel_npu):
-    """There it would raise an AttributeError, which fails the benchmark."""
+    """There it would raise an AttributeError, and be listed as a failure."""
     runtime.soc = "Ascend950PR_9579"
     with pytest.raises(ValueError, match="isn't built for the Ascend 950"):
-        contenders("npu")["sgl_kernel_npu qsa_prefill"](Inputs(batch()))
+        contenders("attention", "npu")["sgl_kernel_npu qsa_prefill"](AttentionInputs(batch()))
 
 
 @pytest.mark.parametrize(("shape", "selection"), [(ATTENTION, "blocks"), (ATTENTION, "scattered"), (INDEXER, "paged")])
 def test_a_worker_checks_and_times_a_candidate_on_the_current_device(runtime, results, shape, selection):
     torch.npu.set_device(1)
-    outcome = tasks.run(Trial("small", shape, (Request(2500, 70),), 512, selection), default_for(shape, "npu"), 0)
+    outcome = tasks.run(Trial("small", shape, (Request(2500, 70),), 512, selection), shape.default_config("npu"), 0)
     assert (outcome.fault, outcome.us > 0) == (None, True)
     assert {launch.device for launch in runtime.launches} == {1}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from tests.npu.inside.calls import SECOND
-from triton_qsa.bench.selections import read_windows
+from triton_qsa.core.recordings import read_windows
 from triton_qsa.integrations.sglang import layouts
 from triton_qsa.integrations.sglang.recorder import Recorder
 

@@ -11,7 +11,6 @@ import triton_qsa
 from tests.npu.inside.calls import ATTENTION, FIRST, INDEXER, SECOND, batch, every_op
 from triton_qsa.autotune import tasks
 from triton_qsa.backends import triton
-from triton_qsa.core.attention.config import default_for
 from triton_qsa.kernels.attention.warmup import USUAL_INDEX_DTYPES
 from triton_qsa.kernels.common import target
 
@@ -70,7 +69,7 @@ def test_our_options_reach_the_compiler(runtime):
 
 
 def test_the_tuned_options_reach_the_compiler(runtime):
-    config = replace(default_for(ATTENTION, "npu"), multibuffer=False, unit_flag=True, sync_solver=False)
+    config = replace(ATTENTION.default_config("npu"), multibuffer=False, unit_flag=True, sync_solver=False)
     with triton.forcing(config):
         triton_qsa.block_sparse_attention(*batch(), backend="triton")
     expected = "auto-multi-buffer=False", "hivm-unit-flag-sync=True", "hivm-graph-sync-solver=False"
@@ -79,8 +78,8 @@ def test_the_tuned_options_reach_the_compiler(runtime):
 
 def test_a_workers_build_loads_all_that_its_calls_need_and_launches_nothing(runtime):
     """With another dtype than the other tests', so that nothing is there yet."""
-    shape = ATTENTION._replace(dtype="float16")
-    tasks.build(shape, default_for(shape, "npu"), 512, int64=False)
+    shape = replace(ATTENTION, dtype="float16")
+    tasks.build(shape, shape.default_config("npu"), 512, int64=False)
     assert runtime.compiled
     assert not runtime.launches
     loaded, blocks = len(runtime.loaded), batch()
@@ -90,7 +89,7 @@ def test_a_workers_build_loads_all_that_its_calls_need_and_launches_nothing(runt
 
 def test_after_warmup_a_capture_neither_loads_a_kernel_nor_syncs(runtime, monkeypatch):
     monkeypatch.setattr("triton_qsa.ops.attention.SORT_SIZES", [512])  # Each further width takes seconds.
-    triton_qsa.warmup(*ATTENTION[:3], index_dtypes=USUAL_INDEX_DTYPES, device=SECOND, backend="triton")
+    triton_qsa.warmup(6, 1, ATTENTION.dim, index_dtypes=USUAL_INDEX_DTYPES, device=SECOND, backend="triton")
     triton_qsa.warmup_indexer(INDEXER.q_heads, INDEXER.dim, device=SECOND, backend="triton")
     calls, loaded = [every_op(SECOND, rows) for rows in (2, 6, 400)], len(runtime.loaded)
     runtime.capturing.add(runtime.streams[1])

@@ -11,9 +11,8 @@ from triton.backends import backends
 import triton_qsa
 from tests.npu.inside.calls import ATTENTION, FIRST, SECOND, batch, every_op, index_inputs
 from tests.support import Runner, restart
-from triton_qsa.bench.workloads import Inputs
+from triton_qsa.bench.attention import AttentionInputs
 from triton_qsa.core import machine
-from triton_qsa.core.attention.config import default_for
 from triton_qsa.dispatch import lookup
 from triton_qsa.dispatch.journal import PROOF, Journal
 from triton_qsa.dispatch.table import Result
@@ -85,7 +84,7 @@ def test_capture_is_that_of_the_tensors_device(runtime):
 
 def test_auto_takes_the_kernels_only_with_a_pass_on_this_cann(runtime):
     assert decision().backend == "cann"
-    Journal(FIRST, lookup.user_folder()).add(ATTENTION, PROOF, Result.of(default_for(ATTENTION, "npu")))
+    Journal(FIRST, lookup.user_folder()).add(ATTENTION, PROOF, Result.of(ATTENTION.default_config("npu")))
     for runtime.cann, expected in ("9.0.0", "triton"), ("9.1.0", "cann"):
         restart()
         assert decision().backend == expected
@@ -100,7 +99,7 @@ def test_cann_declines_tensors_on_the_host():
 def test_attention_uses_only_operators_that_an_npu_has(backend):
     outputs = Runner(backend).both(batch(SECOND), path=None)
     lses = [out.new_zeros(out.shape[:2], dtype=torch.float32) for out in outputs]
-    assert Inputs(batch(SECOND)).mismatch(triton_qsa.merge_attention(outputs, lses)[:1]) is None
+    assert AttentionInputs(batch(SECOND)).mismatch(triton_qsa.merge_attention(outputs, lses)[:1]) is None
 
 
 @pytest.mark.parametrize("paged", [False, True])

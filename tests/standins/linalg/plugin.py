@@ -32,6 +32,7 @@ class Lowered:
         stack.enter_context(patch.object(JITFunction, "run", launch))
         # The Triton backend takes CPU tensors only for the interpreter. The kernels have their target by now.
         stack.enter_context(patch("triton_qsa.core.machine.interpreting", lambda: True))
+        stack.enter_context(patch("triton_qsa.backends.triton.interpreter_problem", lambda: None))
 
     @pytest.fixture
     def lowered(self):

@@ -17,7 +17,7 @@ import torch
 from tests.standins import cann_op
 from triton_qsa.autotune.worker import failure
 from triton_qsa.backends import cann, triton
-from triton_qsa.bench import contenders, measure
+from triton_qsa.bench import attention, measure
 from triton_qsa.core import machine
 from triton_qsa.core.attention.arguments import Blocks
 
@@ -39,28 +39,29 @@ class StandinNpu:
     now_us: float = 0
 
     def install(self, monkeypatch):
-        real_run, real_warmup, real_cann = triton.run, triton.warmup, cann.run
-        self.calls, real_select = [], triton.select
+        ours, canns, real_warmup = triton.BACKEND.ops, cann.BACKEND.ops, triton.warmup
+        real_run, real_select, real_cann = ours["attention"], ours["indexer"], canns["attention"]
+        self.calls = []
 
         @lru_cache(maxsize=4)
         def interpret(config, op, q):  # Timed repeats needn't wait for the interpreter. `q` counts by identity.
-            return real_run(self.problem, config)
+            return real_run(self.call, config)
 
-        def run(problem, config):
+        def run(call, config):
             config = triton._forced.get() or config
             if self.compiling:
-                return real_run(problem, config)
-            self.problem = problem
+                return real_run(call, config)
+            self.call = call
             self._note("run", config)
             self.now_us += 100 * torch.tensor(self._matches(self.factors, config)).prod().item()
-            out, lse = interpret(config, isinstance(problem.selection, Blocks), problem.q)
+            out, lse = interpret(config, isinstance(call.selection, Blocks), call.q)
             for fault in self._matches(self.faults, config):
-                out = getattr(self, fault)(out, problem) if fault != "no_compile" else out
+                out = getattr(self, fault)(out, call) if fault != "no_compile" else out
             return out, lse
 
-        def select(scoring, config):
+        def select(call, config):
             config = triton._forced.get() or config
-            out = real_select(scoring, config)
+            out = real_select(call, config)
             if not self.compiling:
                 self._note("run", config)
                 self.now_us += 100 * torch.tensor(self._matches(self.factors, config)).prod().item()
@@ -74,10 +75,10 @@ class StandinNpu:
             real_warmup(shape, device, config, *rest)
             self.compiling = False
 
-        def run_cann(problem, config):
+        def run_cann(call, config):
             self.now_us += self.cann_us
-            out, lse = real_cann(problem, config)
-            return getattr(self, self.faults["cann"])(out, problem) if "cann" in self.faults else out, lse
+            out, lse = real_cann(call, config)
+            return getattr(self, self.faults["cann"])(out, call) if "cann" in self.faults else out, lse
 
         def peer(inputs):
             if self.peer_us is None:
@@ -85,18 +86,18 @@ class StandinNpu:
 
             def call():
                 self.now_us += self.peer_us
-                return contenders.sparse_attention(*inputs.slots, backend="torch")
+                return attention.sparse_attention(*inputs.slots, backend="torch")
 
             return call
 
         self.compiling = False
         monkeypatch.setattr(machine, "stack", lambda _: machine.Stack(self.soc, self.cann, self.triton))
         monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: self.now_us / 1e6))
-        monkeypatch.setattr(triton, "run", run)
-        monkeypatch.setattr(triton, "select", select)
+        monkeypatch.setitem(ours, "attention", run)
+        monkeypatch.setitem(ours, "indexer", select)
         monkeypatch.setattr(triton, "warmup", warmup)
-        monkeypatch.setattr(cann, "run", run_cann)
-        monkeypatch.setitem(contenders.PEERS["npu"], "sgl_kernel_npu attention", peer)
+        monkeypatch.setitem(canns, "attention", run_cann)
+        monkeypatch.setitem(attention.SUITE.peers["npu"], "sgl_kernel_npu attention", peer)
         monkeypatch.setitem(sys.modules, "torch_npu", cann_op.make())
         return self
 
@@ -112,28 +113,28 @@ class StandinNpu:
 
     # Faults.
 
-    def wrong(self, out, problem):
+    def wrong(self, out, call):
         return out * 1.05
 
-    def wrong_for_blocks_in_prefill(self, out, problem):
-        return out * 1.05 if isinstance(problem.selection, Blocks) and len(out) == 12 else out
+    def wrong_for_blocks_in_prefill(self, out, call):
+        return out * 1.05 if isinstance(call.selection, Blocks) and len(out) == 12 else out
 
-    def wrong_in_the_proof(self, out, problem):
+    def wrong_in_the_proof(self, out, call):
         return out * 1.05 if len(out) == 8 else out
 
-    def unwritten(self, out, problem):
+    def unwritten(self, out, call):
         return out.new_empty(out.shape)
 
-    def racy(self, out, problem):
+    def racy(self, out, call):
         return out + (len(self.calls) > 1 and self.calls[-2] == self.calls[-1]) * 1e-2
 
-    def raises(self, out, problem):
+    def raises(self, out, call):
         raise RuntimeError("the aicore execution is abnormal")
 
-    def crashes(self, out, problem):
+    def crashes(self, out, call):
         ctypes.string_at(0)
 
-    def hangs(self, out, problem):
+    def hangs(self, out, call):
         time.sleep(3600)
 
 
@@ -153,5 +154,5 @@ class InlineWorker:
         self.submit(*work)
         return self.result()
 
-    def stop(self):
+    def close(self):
         pass

@@ -1,14 +1,15 @@
-"""One call's arguments and results, as the backends see them."""
+"""One call of attention, as dispatch and the backends see it."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from triton_qsa.core.op import Key
-
-MAX_INDEX = 2**30  # Positions, slots and (row, head) pairs stay under this, which leaves room in an int32.
-MAX_WIDTH = 2**21  # Slots in a row: twice the longest context.
+from triton_qsa.core import machine
+from triton_qsa.core.attention.op import AttentionShape, attention_bucket
+from triton_qsa.core.attention.paths import row_cause
+from triton_qsa.core.op import Case
+from triton_qsa.core.sizes import BLOCK_SIZE, MAX_INDEX
 
 
 class TokenSlots(NamedTuple):
@@ -55,7 +56,7 @@ class Blocks(NamedTuple):
         return slots.masked_fill_(length > MAX_INDEX, pages * page_size)
 
 
-class Problem(NamedTuple):
+class AttentionCall(NamedTuple):
     """`q` is [rows, q_heads, dim], and the caches are [pages, page_size, kv_heads, dim]."""
 
     q: Tensor
@@ -98,36 +99,25 @@ class Problem(NamedTuple):
         lse.masked_fill_(empty, -torch.inf).masked_fill_(outside, torch.nan)
 
 
-class Scoring(NamedTuple):
-    """A call of the indexer. `q` is [rows, heads, dim], and `keys` [keys, dim] or [pages, page_size, dim]."""
-
-    q: Tensor
-    keys: Tensor
-    page_table: Tensor | None
-    firsts: Tensor  # Each row's start, or with a page table its request.
-    lasts: Tensor  # Its end, or its length.
-    top_k: int
-
-    @property
-    def longest(self) -> int:
-        """The most keys that a row can have."""
-        return len(self.keys) if self.page_table is None else self.page_table.shape[1] * self.keys.shape[1]
-
-
 def new_result(q: Tensor) -> tuple[Tensor, Tensor]:
     """An unwritten output and LSE."""
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
-class Case(NamedTuple):
-    """What the host knows of a call, and all that the choice of backend depends on."""
-
-    device: torch.device
-    key: Key
-    width: int  # For the indexer, `top_k`.
-    dense_dim: bool  # Whether both caches have a stride of 1 in their last dimension.
-    capturing: bool
-    batch_invariant: bool
-    key_room: int = 0  # The indexer's keys, or all that its page table has room for, rounded down.
-    key_page: int = 0  # The page size of the indexer's paged form.
-    row_cause: str | None = None  # Why the Triton backend would send the whole call down its row path.
+def describe(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    width: int,
+    page_table: Tensor | None,
+    batch_invariant: bool,
+    block_size: int = BLOCK_SIZE,
+    scale: float | None = None,
+) -> Case:
+    """The case of a call, from its shapes alone. The token op has no page table."""
+    device, (rows, q_heads, dim), pool = q.device, q.shape, k_cache.shape
+    shape = AttentionShape(q_heads, pool[-2], dim, machine.dtype_name(q.dtype))
+    bucket = attention_bucket(shape, rows, width, None if page_table is None else page_table.shape[1] * pool[1])
+    dense_dim = k_cache.stride()[-1] == v_cache.stride()[-1] == 1
+    cause = row_cause(k_cache, v_cache, q_heads // pool[-2], width, None if page_table is None else block_size, scale)
+    return Case(device, bucket, width, dense_dim, machine.capturing(device), batch_invariant, cause)

@@ -16,11 +16,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from torch import Tensor
 
 from triton_qsa.core import machine
-from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.core.attention.arguments import describe
+from triton_qsa.dispatch import choice
 from triton_qsa.integrations.sglang import layouts, policy, startup
 from triton_qsa.integrations.sglang.recorder import Recorder
 from triton_qsa.integrations.sglang.switches import Switches
@@ -81,7 +83,7 @@ def _swapped(call: Callable[[], Tensor], forward: Forward, q: Tensor) -> Tensor:
 
 class Hooks:
     def __init__(self, switches: Switches) -> None:
-        dispatch.wanted("auto")  # A bad setting stops the server now.
+        choice.wanted("auto")  # A bad setting stops the server now.
         self._switches = switches
         self._recorder = switches.record and Recorder(switches.record)
         self._last_pass: Pass | None = None
@@ -176,9 +178,9 @@ class Hooks:
         if not (shared and shared.metadata is metadata and shared.sizes == sizes):
             paging = layouts.paging(metadata, forward.batch, size, forward.own_rows, len(q)) if are_blocks else None
             width, page_table = forward.logical_indices.shape[1], paging.page_table if paging else None
-            case = dispatch.describe(q, k, v, width, page_table, invariant, scale=scale or None)
+            case = describe(q, k, v, width, page_table, invariant, scale=scale or None)
             if metadata.is_cuda_graph:  # Whoever serves a capture must serve its warm-up too.
-                case = case._replace(capturing=True)
+                case = replace(case, capturing=True)
             ours = policy.takes(case, forward.part, forward.backend, bool(fragments))
             shared = self._last_pass = Pass(metadata, sizes, paging, ours)
 

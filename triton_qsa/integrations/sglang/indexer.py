@@ -8,8 +8,7 @@ from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers.attention.qsa.kernel import expand_qsa_block_indices
 from torch import Tensor
 
-from triton_qsa.core.attention.arguments import Scoring
-from triton_qsa.dispatch import choice as dispatch
+from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.integrations.sglang import policy
 from triton_qsa.ops.checks import FLOATS
 from triton_qsa.ops.select import select_blocks, select_paged_blocks
@@ -21,7 +20,7 @@ def _takes(q: Tensor, keys: Tensor, table: Tensor | None, per_row: Tensor, top_k
     elif q.dtype not in FLOATS or keys.dtype != q.dtype:
         policy.stays("the selection", f"the index keys are {keys.dtype}, and the queries are {q.dtype}")
     else:
-        case = dispatch.describe_scoring(Scoring(q, keys.squeeze(-2), table, per_row, per_row, top_k))
+        case = IndexerCall(q, keys.squeeze(-2), table, per_row, per_row, top_k).case()
         return policy.takes(case, "selection", "auto", folded=False)
     return False
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from triton_qsa.core.sizes import BLOCK_SIZE
+
 
 class Paging(NamedTuple):
     """The block op's arguments that all of a forward pass's layers share."""
@@ -32,7 +34,7 @@ def paging(metadata: Any, batch: Any, size: int, own_rows: slice | None, rows: i
 
 def blocks(logical_indices: Tensor) -> Tensor:
     """Undoes SGLang's expansion into tokens. A short row's tail becomes an incomplete block, which the op ignores."""
-    return _divide(logical_indices[:, :-3:4], 4)
+    return _divide(logical_indices[:, : 1 - BLOCK_SIZE : BLOCK_SIZE], BLOCK_SIZE)
 
 
 def _divide(indices: Tensor, divisor: int) -> Tensor:

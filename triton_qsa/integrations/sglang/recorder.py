@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from triton_qsa.bench.selections import read_arrays, windows_in
 from triton_qsa.core.files import lock, replace_file
 from triton_qsa.core.log import log_once, logger
+from triton_qsa.core.recordings import read_arrays, windows_in
+from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.integrations.sglang.layouts import Paging
 
 WINDOW_ROWS = 512
@@ -51,7 +52,7 @@ class Recorder:
 
     def _sample(self, blocks: Tensor, paging: Paging, page_size: int, layer_id: int) -> None:
         """It syncs with the host for a few calls, and then no more. Within the budget, there is nothing to record."""
-        longest, budget = paging.page_table.shape[1] * page_size, 4 * blocks.shape[1]
+        longest, budget = paging.page_table.shape[1] * page_size, BLOCK_SIZE * blocks.shape[1]
         if longest <= budget or len(blocks) < LEAST_ROWS:
             return
         attempt, skipped = divmod(self._calls[_doubling(longest)], STRIDE)

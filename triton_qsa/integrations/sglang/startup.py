@@ -10,10 +10,10 @@ from sglang.srt.runtime_context import get_parallel
 
 from triton_qsa import __version__
 from triton_qsa.core import machine
+from triton_qsa.core.attention.op import rank_heads
 from triton_qsa.core.log import log_once
-from triton_qsa.core.op import rank_heads
-from triton_qsa.dispatch import choice as dispatch
-from triton_qsa.dispatch import lookup
+from triton_qsa.dispatch import choice, lookup
+from triton_qsa.integrations.sglang.policy import NATIVE_BACKEND
 from triton_qsa.integrations.sglang.switches import Switches
 from triton_qsa.kernels.attention.warmup import USUAL_INDEX_DTYPES
 from triton_qsa.ops.attention import warmup
@@ -22,9 +22,9 @@ from triton_qsa.ops.select import warmup_indexer
 
 
 def announce(switches: Switches, device: torch.device) -> None:
-    swapped = [f"{', '.join(switches.parts)} (backend {dispatch.wanted('auto')})"] if switches.parts else []
+    swapped = [f"{', '.join(switches.parts)} (backend {choice.wanted('auto')})"] if switches.parts else []
     if switches.native_prefill and "prefill" not in switches.parts:
-        swapped.append("plain EXTEND (backend cann)")
+        swapped.append(f"plain EXTEND (backend {NATIVE_BACKEND})")
     folder, _ = lookup.usable_folder()
     tables = ", then ".join([*lookup.table_names(machine.stack(device), folder), lookup.DEFAULT])
     versions = f"triton-qsa {__version__} swaps SGLang {metadata.version('sglang')}'s"

@@ -5,8 +5,9 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from triton_qsa.core.attention.arguments import Blocks, Problem, new_result
-from triton_qsa.core.attention.config import STEP_TOKENS, TileConfig, safe_on_3_2
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks, new_result
+from triton_qsa.core.attention.config import STEP_TOKENS, TileConfig
+from triton_qsa.core.attention.paths import page_gap, row_cause
 from triton_qsa.kernels.attention.combine import combine_kernel
 from triton_qsa.kernels.attention.fused import fused_tile_kernel
 from triton_qsa.kernels.attention.plan.sort import block_keys_kernel, slot_keys_kernel
@@ -14,26 +15,26 @@ from triton_qsa.kernels.attention.plan.union import union_kernel
 from triton_qsa.kernels.attention.prepare import SPAN, prepare_kernel
 from triton_qsa.kernels.attention.row import row_kernel
 from triton_qsa.kernels.attention.tile import tile_kernel
-from triton_qsa.kernels.attention.tiling import Plan, Tiling, page_gap, row_cause, tiling
+from triton_qsa.kernels.attention.tiling import Plan, Tiling, tiling
 from triton_qsa.kernels.common import target
 
 
-def attend(problem: Problem, config: TileConfig) -> tuple[Tensor, Tensor, Tensor]:
+def attend(call: AttentionCall, config: TileConfig) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, the LSE, and a flag per (row, KV head) that is set where the tile path served."""
-    config = safe_on_3_2(config) if target.LINE_3_2 else config
-    out, lse = new_result(problem.q)
-    done = out.new_empty((len(out), problem.k_cache.shape[2]), dtype=torch.int32)
+    config = config.safe_on_3_2() if target.LINE_3_2 else config
+    out, lse = new_result(call.q)
+    done = out.new_empty((len(out), call.k_cache.shape[2]), dtype=torch.int32)
     with target.launching_on(out.device):
-        problem = _prepare(problem, done)
-        if _may_tile(problem, config):
-            _tile_path(problem, config, out, lse, done)
-        _row_path(problem, out, lse, done)
+        call = _prepare(call, done)
+        if _may_tile(call, config):
+            _tile_path(call, config, out, lse, done)
+        _row_path(call, out, lse, done)
     return out, lse, done
 
 
-def _prepare(problem: Problem, done: Tensor) -> Problem:
-    """Clears `done`, and returns the problem with dense rows, and with int32 requests and positions."""
-    selection = problem.selection._replace(indices=_dense_rows(problem.selection.indices))
+def _prepare(call: AttentionCall, done: Tensor) -> AttentionCall:
+    """Clears `done`, and returns the call with dense rows, and with int32 requests and positions."""
+    selection = call.selection._replace(indices=_dense_rows(call.selection.indices))
     per_row: list[Tensor | None] = [None] * 4
     if isinstance(selection, Blocks):
         requests, positions = done.new_empty(len(done)), done.new_empty(len(done))
@@ -42,7 +43,7 @@ def _prepare(problem: Problem, done: Tensor) -> Problem:
         selection = selection._replace(page_table=table, request_ids=requests, positions=positions)
     programs = min(ceil(done.numel() / SPAN.value), target.cores(done.device))
     prepare_kernel[(programs,)](done, *done.shape, *per_row, **target.VECTOR_OPTIONS)
-    return problem._replace(q=_dense_rows(problem.q), selection=selection)
+    return call._replace(q=_dense_rows(call.q), selection=selection)
 
 
 def _dense_rows(x: Tensor) -> Tensor:
@@ -60,25 +61,25 @@ def _cache_strides(cache: Tensor) -> tuple[int, int, int, int]:
     return page_gap(cache), page if cache.shape[1] == 1 else slot, head, element
 
 
-def _addressing(problem: Problem) -> tuple[int, ...]:
+def _addressing(call: AttentionCall) -> tuple[int, ...]:
     """The last arguments of both attention kernels."""
-    q, k_cache, v_cache = problem[:3]
+    q, k_cache, v_cache = call[:3]
     return *_strides(q)[:2], k_cache.shape[1], *_cache_strides(k_cache), *_cache_strides(v_cache)
 
 
-def _may_tile(problem: Problem, config: TileConfig) -> bool:
-    q, k_cache, v_cache, selection, scale = problem[:5]
+def _may_tile(call: AttentionCall, config: TileConfig) -> bool:
+    q, k_cache, v_cache, selection, scale = call[:5]
     block_size = selection.block_size if isinstance(selection, Blocks) else None
     group = q.shape[1] // k_cache.shape[2]
     return config.queries > 0 and not row_cause(k_cache, v_cache, group, selection.width, block_size, scale)
 
 
-def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, done: Tensor) -> None:
-    q = problem.q
+def _tile_path(call: AttentionCall, config: TileConfig, out: Tensor, lse: Tensor, done: Tensor) -> None:
+    q = call.q
     rows, q_heads, dim = q.shape
-    kv_heads = problem.k_cache.shape[2]
+    kv_heads = call.k_cache.shape[2]
     group, cores = q_heads // kv_heads, target.cores(q.device)
-    sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, problem.selection.width // 4, cores)
+    sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, call.selection.width // 4, cores)
     plan = Plan(*(q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.plan))
     scratch = [q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.pipeline]
     accs = peaks = totals = None
@@ -89,11 +90,11 @@ def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, d
     step = sizes.chunk_tiles * sizes.queries
     for start in range(0, rows, step):
         chunk = slice(start, min(start + step, rows))
-        _plan(problem, config, sizes, chunk, plan)
+        _plan(call, config, sizes, chunk, plan)
         count = chunk.stop - start
         results = (out[start:], lse[start:], done[start:], None) if totals is None else (accs, peaks, None, totals)
-        tensors = *results, q[start:], problem.k_cache, problem.v_cache, plan.entries, plan.members, plan.lengths
-        scalars = problem.scale, count, *shape, sizes.segments, sizes.splits, *_addressing(problem)
+        tensors = *results, q[start:], call.k_cache, call.v_cache, plan.entries, plan.members, plan.lengths
+        scalars = call.scale, count, *shape, sizes.segments, sizes.splits, *_addressing(call)
         tile = {"ROWS": sizes.rows, "LANES": sizes.lanes, "SEGMENT": config.segment, "DIM": dim}
         if config.staged:
             tile_kernel[(sizes.programs,)](
@@ -107,19 +108,19 @@ def _tile_path(problem: Problem, config: TileConfig, out: Tensor, lse: Tensor, d
 
     if totals is not None:
         combine_kernel[(min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),)](
-            out, lse, done, accs, peaks, totals, plan.lengths, problem.scale, rows, *shape, sizes.splits,
+            out, lse, done, accs, peaks, totals, plan.lengths, call.scale, rows, *shape, sizes.splits,
             HEADS=sizes.heads, SEGMENT=config.segment, DIM=dim, **target.VECTOR_OPTIONS,
         )
 
 
-def _plan(problem: Problem, config: TileConfig, sizes: Tiling, chunk: slice, plan: Plan) -> None:
-    selection = problem.selection
+def _plan(call: AttentionCall, config: TileConfig, sizes: Tiling, chunk: slice, plan: Plan) -> None:
+    selection = call.selection
     indices = selection.indices[chunk]
     rows, width = indices.shape
     programs = target.cores(indices.device) * target.VECTOR_PROGRAMS_PER_CORE
     options = {"BLOCKS": sizes.blocks, **target.VECTOR_OPTIONS}
     per_row = plan.keys, plan.counts, plan.tails
-    pages, page_size = problem.k_cache.shape[:2]
+    pages, page_size = call.k_cache.shape[:2]
     paging: tuple[Tensor | int | None, ...] = None, None, None, 0, 0, 0, 0
     if isinstance(selection, Blocks):
         table = selection.page_table
@@ -130,7 +131,7 @@ def _plan(problem: Problem, config: TileConfig, sizes: Tiling, chunk: slice, pla
         )
     else:
         slot_keys_kernel[(min(programs, rows),)](
-            *per_row, indices, rows, width, indices.stride(0), problem.pool_slots, **options
+            *per_row, indices, rows, width, indices.stride(0), call.pool_slots, **options
         )
     max_context = config.max_context if page_size >= STEP_TOKENS else 0.0
     union_kernel[(min(programs, sizes.chunk_tiles),)](
@@ -139,18 +140,18 @@ def _plan(problem: Problem, config: TileConfig, sizes: Tiling, chunk: slice, pla
     )
 
 
-def _row_path(problem: Problem, out: Tensor, lse: Tensor, done: Tensor) -> None:
-    q, selection = problem.q, problem.selection
+def _row_path(call: AttentionCall, out: Tensor, lse: Tensor, done: Tensor) -> None:
+    q, selection = call.q, call.selection
     rows, q_heads, dim = q.shape
-    kv_heads = problem.k_cache.shape[2]
+    kv_heads = call.k_cache.shape[2]
     if isinstance(selection, Blocks):
         table = selection.page_table
         paging = (table, selection.request_ids, selection.positions, selection.block_size,
-                  *table.shape, table.stride(0), problem.k_cache.shape[1])
+                  *table.shape, table.stride(0), call.k_cache.shape[1])
     else:
         paging = None, None, None, 0, 0, 0, 0, 0
     row_kernel[(min(target.cores(q.device) * target.ROW_PROGRAMS_PER_CORE, rows * kv_heads),)](
-        out, lse, done, q, problem.k_cache, problem.v_cache, selection.indices, problem.scale,
+        out, lse, done, q, call.k_cache, call.v_cache, selection.indices, call.scale,
         rows, q_heads // kv_heads, kv_heads, selection.indices.shape[1], selection.indices.stride(0),
-        problem.pool_slots, *paging, *_addressing(problem), DIM=dim, **target.ROW_OPTIONS,
+        call.pool_slots, *paging, *_addressing(call), DIM=dim, **target.ROW_OPTIONS,
     )

@@ -8,51 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triton_qsa.core.attention.config import MAX_TILE_ROWS, SORT_SIZES, TileConfig, sort_size
+from triton_qsa.core.attention.config import TileConfig
+from triton_qsa.core.sizes import DRAFT_ROWS, power_of_two, sort_size
 
 PIPELINE_BYTES = 60 * 2**20
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in three chunks.
-DRAFT_ROWS = 4  # Small tiles are a multiple of this, which keeps a request's draft rows together.
-MIN_SCALE = 1e-20  # Masks are added before scaling, and must outweigh any score after it.
 
 Buffer = tuple[tuple[int, ...], torch.dtype]
-
-
-def page_gap(cache: Tensor) -> int:
-    """How many elements further a page starts than it would if all the slots were evenly spaced."""
-    pages, page_size = cache.shape[:2]
-    return cache.stride(0) - page_size * cache.stride(1) if pages > 1 and page_size > 1 else 0
-
-
-def too_wide(width: int) -> bool:
-    """Whether a row of so many slots has more blocks than the plan sorts."""
-    return width // 4 > SORT_SIZES[-1]
-
-
-def row_cause(
-    k_cache: Tensor, v_cache: Tensor, group: int, width: int, block_size: int | None, scale: float | None
-) -> str | None:
-    """Why no configuration can take this call down the tile path, or None. The token op has no `block_size`."""
-    shape = k_cache.shape
-    page_size = shape[1]
-    if block_size is None:
-        if len(shape) == 4 and page_size % 4 and (page_gap(k_cache) or page_gap(v_cache)):
-            return f"the page size is {page_size}, and tiles need a multiple of 4 where there are gaps between pages"
-    elif block_size != 4:
-        return f"block_size is {block_size}, and tiles need 4"
-    elif page_size < 4 or page_size.bit_count() > 1:
-        return f"the page size is {page_size}, and tiles need a power of two from 4 up"
-    if too_wide(width):
-        return f"a row has {width // 4} blocks, and tiles take at most {SORT_SIZES[-1]}"
-    if group > MAX_TILE_ROWS:
-        return f"there are {group} query heads to a KV head, and tiles take at most {MAX_TILE_ROWS}"
-    if scale is not None and scale < MIN_SCALE:
-        return f"softmax_scale is under {MIN_SCALE:g}, which is the least that tiles take"
-    return None
-
-
-def power_of_two(size: int, least: int) -> int:
-    return max(1 << (size - 1).bit_length(), least)
 
 
 def padded_rows(queries: int, group: int) -> int:
@@ -113,6 +75,7 @@ def tiling(
         cores = min(cores, PIPELINE_BYTES // sum(prod(shape) * kind.itemsize for shape, kind in banks))
 
     # Tiles shrink until the cores' last turn is full. With few rows, their unions are then split as well.
+    # A multiple of DRAFT_ROWS keeps a request's draft rows together.
     turns = ceil(ceil(rows / config.queries) * kv_heads / cores)
     queries = min(config.queries, rows, DRAFT_ROWS * ceil(rows * kv_heads / (turns * cores * DRAFT_ROWS)))
     spare_cores = cores // (ceil(rows / queries) * kv_heads)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.core.attention.arguments import MAX_INDEX
+from triton_qsa.core.sizes import MAX_INDEX
 from triton_qsa.kernels.common.target import row_max
 
 HUGE_INDEX = tl.constexpr(MAX_INDEX)  # Past every pool and table that the backend accepts.

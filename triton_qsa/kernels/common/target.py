@@ -21,8 +21,7 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
-from triton_qsa.core.attention.config import SOCS_950, is_3_2
-from triton_qsa.core.machine import interpreting
+from triton_qsa.core.machine import SOCS_950, interpreting, is_3_2
 
 _TARGET = None if interpreting() else triton.runtime.driver.active.get_current_target()
 ASCEND = _TARGET is not None and _TARGET.backend == "npu"

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from triton_qsa.core.attention.arguments import Scoring
-from triton_qsa.core.attention.config import PAGE_STEP, SelectConfig, safe_on_3_2, sort_size
+from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.core.indexer.config import PAGE_STEP, SelectConfig
+from triton_qsa.core.sizes import DRAFT_ROWS, power_of_two, sort_size
 from triton_qsa.kernels.attention.prepare import SPAN
-from triton_qsa.kernels.attention.tiling import DRAFT_ROWS, power_of_two
 from triton_qsa.kernels.common import target
 from triton_qsa.kernels.indexer.ranges import ranges_kernel
 from triton_qsa.kernels.indexer.select import STATE, join_kernel, select_kernel
@@ -26,32 +26,32 @@ class Layout(NamedTuple):
     lines: int
 
 
-def layout(scoring: Scoring, config: SelectConfig, cores: int) -> Layout:
-    rows, heads, _ = scoring.q.shape
+def layout(call: IndexerCall, config: SelectConfig, cores: int) -> Layout:
+    rows, heads, _ = call.q.shape
     row_lines = 1 if config.summed else heads
-    kept = 4 * sort_size(scoring.top_k)
+    kept = 4 * sort_size(call.top_k)
     lines: int = config.lines
-    if scoring.page_table is not None:
+    if call.page_table is not None:
         lines = min(lines, power_of_two(DRAFT_ROWS * row_lines, 16))
     most = lines // row_lines
     per_program = 8 * (lines * config.segment + most * kept)
     cores = min(cores, SCRATCH_BYTES // per_program)
-    if scoring.page_table is None:  # Tiles shrink until the cores' last turn is full, with a row for each vector core.
+    if call.page_table is None:  # Tiles shrink until the cores' last turn is full, with a row for each vector core.
         tile_rows = min(most, 2 * ceil(rows / (2 * cores * ceil(rows / (most * cores)))))
     else:  # Only a request's own rows share keys.
-        tile_rows = min(most, max(rows // len(scoring.page_table), 1))
+        tile_rows = min(most, max(rows // len(call.page_table), 1))
     tiles = ceil(rows / tile_rows)
-    spare = min(cores, SCRATCH_BYTES // (per_program + 8 * tile_rows * scoring.top_k)) // tiles  # With their results.
-    splits = max(min(spare, ceil(scoring.longest / config.segment), JOIN_SIZE // scoring.top_k), 1)
+    spare = min(cores, SCRATCH_BYTES // (per_program + 8 * tile_rows * call.top_k)) // tiles  # With their results.
+    splits = max(min(spare, ceil(call.longest / config.segment), JOIN_SIZE // call.top_k), 1)
     return Layout(tile_rows, splits, min(cores, tiles * splits), kept, lines)
 
 
-def select(scoring: Scoring, config: SelectConfig) -> Tensor:
-    config = safe_on_3_2(config) if target.LINE_3_2 else config
-    q, keys, table, top_k = scoring.q.contiguous(), scoring.keys, scoring.page_table, scoring.top_k
+def select(call: IndexerCall, config: SelectConfig) -> Tensor:
+    config = config.safe_on_3_2() if target.LINE_3_2 else config
+    q, keys, table, top_k = call.q.contiguous(), call.keys, call.page_table, call.top_k
     rows, heads, dim = q.shape
     cores = target.cores(q.device)
-    tile_rows, splits, programs, kept, lines = layout(scoring, config, cores)
+    tile_rows, splits, programs, kept, lines = layout(call, config, cores)
 
     def new(size: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return q.new_empty(size, dtype=dtype)
@@ -66,7 +66,7 @@ def select(scoring: Scoring, config: SelectConfig) -> Tensor:
 
     with target.launching_on(q.device):
         ranges_kernel[(min(ceil(rows / SPAN.value), cores),)](
-            starts, ends, scoring.firsts.contiguous(), scoring.lasts.contiguous(), rows, scoring.longest,
+            starts, ends, call.firsts.contiguous(), call.lasts.contiguous(), rows, call.longest,
             0 if table is None else len(table), **target.VECTOR_OPTIONS,
         )
         select_kernel[(programs,)](

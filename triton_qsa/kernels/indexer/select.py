@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.core.attention.config import PAGE_STEP
+from triton_qsa.core.indexer.config import PAGE_STEP
 from triton_qsa.kernels.common.indexing import below, narrow, strided
 from triton_qsa.kernels.common.target import VECTOR_CORES, fence, rendezvous, vector_core
 from triton_qsa.kernels.indexer.ranges import next_segment, share_segments

@@ -1,0 +1,1 @@
+"""The indexer: its description, arguments, configuration and reference."""

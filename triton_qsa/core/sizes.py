@@ -1,0 +1,24 @@
+"""Sizes and limits that both ops share."""
+
+BLOCK_SIZE = 4  # Tokens in a block. The indexer selects whole blocks, and has one key for each.
+DRAFT_ROWS = 4  # The most rows that a request has in decode, when it verifies draft tokens.
+
+MAX_INDEX = 2**30  # Positions, slots and (row, head) pairs stay under this, which leaves room in an int32.
+MAX_WIDTH = 2**21  # Slots in a row: twice the longest context.
+
+DIMS = (64, 128, 256)  # The head dimensions that the kernels take.
+SORT_SIZES = (512, 1024, 2048)  # The kernels are compiled for rows of up to so many blocks.
+
+
+def row_width(top_k: int) -> int:
+    """The slots of `top_k` blocks and of the longest tail."""
+    return (top_k + 1) * BLOCK_SIZE - 1
+
+
+def sort_size(top_k: int) -> int:
+    """The narrowest sort that holds a row of `top_k` blocks."""
+    return next(size for size in SORT_SIZES if size >= top_k)
+
+
+def power_of_two(size: int, least: int) -> int:
+    return max(1 << (size - 1).bit_length(), least)
