@@ -10,9 +10,9 @@ from triton_qsa.core.attention.config import STEP_TOKENS, TileConfig
 from triton_qsa.core.attention.paths import page_gap, row_cause
 from triton_qsa.kernels.attention.combine import combine_kernel
 from triton_qsa.kernels.attention.fused import fused_tile_kernel
+from triton_qsa.kernels.attention.plan.prepare import SPAN, prepare_kernel
 from triton_qsa.kernels.attention.plan.sort import block_keys_kernel, slot_keys_kernel
 from triton_qsa.kernels.attention.plan.union import union_kernel
-from triton_qsa.kernels.attention.prepare import SPAN, prepare_kernel
 from triton_qsa.kernels.attention.row import row_kernel
 from triton_qsa.kernels.attention.tile import tile_kernel
 from triton_qsa.kernels.attention.tiling import Plan, Tiling, tiling
