@@ -27,7 +27,7 @@ from tune.standin_device import Launch
 
 DIM = 256
 SAMPLED_JOBS = 6  # (tile, KV head) pairs.
-SCRATCH_IN_L2 = 64 * 2**20  # Bytes of L2 that the pool can't count on.
+WORKSPACE_IN_L2 = 64 * 2**20  # Bytes of L2 that the pool can't count on.
 _CYCLES = attrgetter("cycles")
 
 
@@ -85,7 +85,7 @@ class Call:
     def _pool_bytes_from_hbm(self, soc: rates.Soc) -> int:
         """Of K or of V. L2 is taken to keep what consecutive rows touch until it is full, and then to lose it all."""
         block_bytes = BLOCK_SIZE * self.heads[1] * DIM * 2
-        room = (soc.l2_mib * 2**20 - SCRATCH_IN_L2) // (2 * block_bytes)
+        room = (soc.l2_mib * 2**20 - WORKSPACE_IN_L2) // (2 * block_bytes)
         indices, table, requests, _, _ = self.blocks
         touched = torch.zeros(table.numel() * PAGE_SIZE // BLOCK_SIZE, dtype=torch.bool)
         fetched = 0

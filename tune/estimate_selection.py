@@ -49,8 +49,8 @@ def estimate_selection(launches: list[Launch], inputs: IndexBatch, config: Selec
         sizes = sizes._replace(programs=1)
 
     # Programs read the keys in step, so a turn reads them from HBM once, and only the first does if they stay in L2.
-    scratch = 8 * programs * sizes.lines * config.segment
-    turns = ceil(len(tiles) / programs) if whole.keys.nbytes + scratch > soc.l2_mib * 2**20 else 1
+    workspace = 8 * programs * sizes.lines * config.segment
+    turns = ceil(len(tiles) / programs) if whole.keys.nbytes + workspace > soc.l2_mib * 2**20 else 1
     result = Estimate()
     for launch in record(_scoring(inputs, rows), sizes):
         walked, own_scale = execute(launch), scale if launch.kernel.__name__ == "select_kernel" else 1.0

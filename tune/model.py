@@ -20,6 +20,7 @@ from triton_qsa.core.indexer.config import SelectConfig
 from triton_qsa.core.indexer.op import IndexerShape, indexer_bucket
 from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.dispatch.lookup import first_config
+from triton_qsa.kernels.attention.plan import PLAN_KERNELS
 from tune.estimate import Call, estimate
 from tune.estimate_selection import cube_floor_us, estimate_plain, estimate_selection
 from tune.processes import in_new_processes
@@ -28,7 +29,6 @@ from tune.standin_device import standin_device, standin_stack
 
 OPS = BLOCK_OP, TOKEN_OP
 PACKED_CANN_US = 3.17  # Per row and KV head at 2,048 slots, as profiled by Huawei on 20 cores.
-PLANNING = ("prepare", "block_keys", "slot_keys", "union")  # `combine` is attention's, as in `triton-qsa bench`.
 FIGURES = ("modelled_us", "serial_us", "slow_copy_us")
 
 
@@ -52,7 +52,7 @@ def model(args: argparse.Namespace, op: str) -> list[dict[str, Any]]:
                     "kv_heads": heads[1],
                 }
                 size = {"rows": len(blocks.positions), "context": mean_context(blocks)}
-                planning = sum(result.kernels[kernel] for kernel in PLANNING)
+                planning = sum(result.kernels[kernel.removesuffix("_kernel")] for kernel in PLAN_KERNELS)
                 records.append(case | size | {"baseline_us": baseline, "planning_us": planning} | vars(result))
                 print(_line(records[-1], args.pipes), flush=True)
     return records

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.common.indexing import LOWEST, softmax_step
+from triton_qsa.kernels.common.softmax import LOWEST, softmax_step
 
 
 @triton.jit
@@ -16,10 +16,10 @@ def one_query_kernel(
     for row in range(rows):
         queries = tl.load(q + row * 16 * 512 + heads)
         acc = tl.zeros([16, 512], tl.float32)
-        peak = tl.full([16], LOWEST, tl.float32)
-        total = tl.zeros([16], tl.float32)
+        row_max = tl.full([16], LOWEST, tl.float32)
+        row_sum = tl.zeros([16], tl.float32)
         for start in range(0, width, 64):
             packed = tl.load(cache + tl.load(slots + row * width + start + tl.arange(0, 64))[:, None] * 512 + d)
-            weights, peak, total, decay = softmax_step(tl.dot(queries, tl.trans(packed)), peak, total, 1 / 16)
+            weights, row_max, row_sum, decay = softmax_step(tl.dot(queries, tl.trans(packed)), row_max, row_sum, 1 / 16)
             acc = acc * decay[:, None] + tl.dot(weights.to(tl.bfloat16), packed)
-        tl.store(out + row * 16 * 512 + heads, (acc / total[:, None]).to(tl.bfloat16))
+        tl.store(out + row * 16 * 512 + heads, (acc / row_sum[:, None]).to(tl.bfloat16))

@@ -62,7 +62,7 @@ def _attention(
     _require(all(x.dtype == torch.int32 and x.shape == (batch,) for x in lengths), "int32 lengths")
 
     out = torch.full_like(query, torch.nan)
-    peak, total = (query.new_full((batch, 1, rows, group), torch.nan, dtype=torch.float32) for _ in range(2))
+    row_max, row_sum = (query.new_full((batch, 1, rows, group), torch.nan, dtype=torch.float32) for _ in range(2))
     for b in range(batch):
         kv_length = length if actual_seq_lengths_kv is None else int(actual_seq_lengths_kv[b])
         for row in range(rows if actual_seq_lengths_query is None else int(actual_seq_lengths_query[b])):
@@ -74,11 +74,11 @@ def _attention(
                 scores = (
                     query[b, row].float() @ gathered.T + query_rope[b, row].float() @ key_rope[b, read, 0].float().T
                 )
-                peak[b, 0, row] = (scores * scale_value).amax(1)
-                weights = (scores * scale_value - peak[b, 0, row, :, None]).exp()
-                total[b, 0, row] = weights.sum(1)
-                out[b, row] = weights.to(query.dtype).float() @ gathered / total[b, 0, row, :, None]
-    return (out, peak, total) if return_softmax_lse else (out, peak.new_zeros(0), total.new_zeros(0))
+                row_max[b, 0, row] = (scores * scale_value).amax(1)
+                weights = (scores * scale_value - row_max[b, 0, row, :, None]).exp()
+                row_sum[b, 0, row] = weights.sum(1)
+                out[b, row] = weights.to(query.dtype).float() @ gathered / row_sum[b, 0, row, :, None]
+    return (out, row_max, row_sum) if return_softmax_lse else (out, row_max.new_zeros(0), row_sum.new_zeros(0))
 
 
 _library = torch.library.Library("standin_npu", "DEF")

@@ -86,7 +86,7 @@ def _pack_and_attend(
     query = q.new_zeros(kv_heads, rows, 1 << (group - 1).bit_length(), 2 * HALF)
     query[:, :, :group, :dim] = q.unflatten(1, (kv_heads, group)).transpose(0, 1)
 
-    both, peak, total = import_module("torch_npu").npu_sparse_flash_attention(
+    both, row_max, row_sum = import_module("torch_npu").npu_sparse_flash_attention(
         query,
         cache,
         cache,
@@ -103,7 +103,7 @@ def _pack_and_attend(
     )
     out.unflatten(1, (kv_heads, group)).copy_(both[:, :, :group, HALF : HALF + dim].transpose(0, 1))
     if call.needs_lse:
-        lse.unflatten(1, (kv_heads, group)).copy_((peak + total.log())[:, 0, :, :group].transpose(0, 1))
+        lse.unflatten(1, (kv_heads, group)).copy_((row_max + row_sum.log())[:, 0, :, :group].transpose(0, 1))
     else:
         lse.zero_()
 

@@ -48,18 +48,18 @@ def attend(call: AttentionCall, config: TorchConfig) -> tuple[Tensor, Tensor]:
 
 def _online_softmax(call: AttentionCall, q: Tensor, pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """An online softmax of [rows, kv_heads, heads, dim] over pieces of the rows' slots."""
-    acc, total = torch.zeros_like(q), torch.zeros_like(q[..., :1])
-    peak = torch.full_like(total, torch.finfo(q.dtype).min)
+    acc, row_sum = torch.zeros_like(q), torch.zeros_like(q[..., :1])
+    row_max = torch.full_like(row_sum, torch.finfo(q.dtype).min)
     for slots in pieces:
         padding = slots < 0
         k, v = (x.transpose(1, 2) for x in call.gather(slots.clamp(0, call.pool_slots - 1)))
         v.masked_fill_(padding[:, None, :, None], 0)  # A weight of zero would not silence a NaN.
         scores = (q @ _dense_float(k).mT).mul_(call.scale).masked_fill_(padding[:, None, None], -torch.inf)
-        new_peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
-        weights, decay = scores.sub_(new_peak).exp_(), (peak - new_peak).exp_()
-        peak, total = new_peak, total * decay + weights.sum(-1, keepdim=True)
+        new_max = torch.maximum(row_max, scores.amax(-1, keepdim=True))
+        weights, decay = scores.sub_(new_max).exp_(), (row_max - new_max).exp_()
+        row_max, row_sum = new_max, row_sum * decay + weights.sum(-1, keepdim=True)
         acc.mul_(decay).add_(weights @ _dense_float(v))
-    return acc.div_(total), (peak + total.log()).squeeze(-1)
+    return acc.div_(row_sum), (row_max + row_sum.log()).squeeze(-1)
 
 
 def select(call: IndexerCall, config: TorchConfig) -> Tensor:

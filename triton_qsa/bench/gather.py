@@ -13,9 +13,10 @@ from torch import Tensor
 from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.kernels.attention.stages import STEP, gather_blocks
 from triton_qsa.kernels.common import target
+from triton_qsa.kernels.common.indexing import BLOCK_SIZE
 
 SEGMENT = tl.constexpr(512)
-BLOCKS = SEGMENT.value // 4
+BLOCKS = SEGMENT.value // BLOCK_SIZE.value
 
 
 class Pool(NamedTuple):
@@ -45,7 +46,7 @@ def gather_kernel(
     """A program gathers its segments one after another, each into the same [SEGMENT, DIM]."""
     own = packed + tl.program_id(0) * SEGMENT * DIM
     for segment in range(segments):
-        listed = entries + (tl.program_id(0) * segments + segment) * (SEGMENT // 4)
+        listed = entries + (tl.program_id(0) * segments + segment) * (SEGMENT // BLOCK_SIZE)
         for part in range(SEGMENT // STEP):
             gather_blocks(own, cache, listed, part, page_size, page_gap, slot_stride, 1, DIM)
 
@@ -57,7 +58,8 @@ class Gather:
         programs = target.cores(device) * target.VECTOR_PROGRAMS_PER_CORE
         slots = pool.mib * 2**20 // (2 * pool.kv_heads * pool.dim)
         self.cache = torch.randn(slots, pool.kv_heads, pool.dim, dtype=torch.bfloat16, device=device)
-        self.entries = (4 * torch.randint(slots // 4, (programs, segments, BLOCKS), dtype=torch.int32)).to(device)
+        blocks = torch.randint(slots // BLOCK_SIZE.value, (programs, segments, BLOCKS), dtype=torch.int32)
+        self.entries = (blocks * BLOCK_SIZE.value).to(device)
 
     def __call__(self) -> Tensor:
         (programs, segments, _), dim = self.entries.shape, self.cache.shape[2]
@@ -68,5 +70,5 @@ class Gather:
         return packed
 
     def expected(self) -> Tensor:
-        slots = self.entries[:, -1, :, None] + torch.arange(4, device=self.cache.device)
+        slots = self.entries[:, -1, :, None] + torch.arange(BLOCK_SIZE.value, device=self.cache.device)
         return self.cache[slots.flatten(1), 0]

@@ -82,7 +82,7 @@ class CheckedCore(Core):
             raise ChipError(f"the library writes past its half of L0B, for {n} of the {full} rows of {describe(b)}")
         matrices = super().operands(a, b, m, k, n, text)
         for x, matrix in zip((a, b), matrices, strict=True):
-            if np.isnan(matrix).any():  # Tests fill scratch with it.
+            if np.isnan(matrix).any():  # Tests fill the workspace with it.
                 raise ChipError(f"a product reads NaN from {describe(x)}, which may cause an execution error")
         return matrices
 

@@ -5,6 +5,7 @@ from triton.runtime.jit import KernelInterface
 
 from tests.support import batch, indices
 from triton_qsa import block_sparse_attention, sparse_attention
+from triton_qsa.kernels.attention.plan import PLAN_KERNELS
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def plan(monkeypatch, triton_run):
         def run(*args, **kwargs):
             if kernel.fn.__name__ == "union_kernel":
                 arguments.update(zip(kernel.arg_names, args, strict=False))
-            if kernel.fn.__name__.endswith(("prepare_kernel", "keys_kernel", "union_kernel")):
+            if kernel.fn.__name__ in PLAN_KERNELS:
                 launcher(kernel, grid)(*args, **kwargs)
 
         return run

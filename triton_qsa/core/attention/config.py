@@ -9,7 +9,7 @@ from triton_qsa.core.config import KernelConfig
 
 MAX_TILE_ROWS = 128  # (query, head) rows whose fp32 accumulator, at dimension 256, fills Ascend's L0C.
 MAX_QUERIES = 31  # The bits of a mask, less one that the plan needs.
-MAX_CHUNK_MIB = 56  # With the pipeline's, the splits' and the compiler's own, scratch then stays under 128 MiB.
+MAX_CHUNK_MIB = 56  # With the tile kernel's, the splits' and the compiler's, the workspace is then under 128 MiB.
 STEP_TOKENS = 64  # Gathered or multiplied at a time. The cube reads pages in place if they hold at least as many.
 
 
@@ -24,7 +24,7 @@ class TileConfig(KernelConfig, frozen=True):
     max_share: Annotated[float, Meta(gt=0, le=1)]
     # The longest context to read whole, as a multiple of a row's selection.
     max_context: Annotated[float, Meta(ge=0, le=MAX_QUERIES)]
-    # The plan's scratch, which sets how many rows are planned and computed at a time.
+    # The plan's workspace, which sets how many rows are planned and computed at a time.
     chunk_mib: Annotated[int, Meta(ge=1, le=MAX_CHUNK_MIB)] = MAX_CHUNK_MIB
 
     def misfit(self, group: int, device_type: str) -> str | None:

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from triton_qsa.kernels.attention.stages import split_union, trustworthy
-from triton_qsa.kernels.common.indexing import LOWEST, store_result
+from triton_qsa.kernels.common.softmax import LOWEST, store_result
 
 
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "splits"])
 def combine_kernel(
     out: tl.tensor, lse: tl.tensor, done: tl.tensor,
-    accs: tl.tensor, peaks: tl.tensor, totals: tl.tensor, lengths: tl.tensor,
+    accs: tl.tensor, row_maxes: tl.tensor, row_sums: tl.tensor, lengths: tl.tensor,
     scale: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor,
     HEADS: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
@@ -26,17 +26,18 @@ def combine_kernel(
         for start in range(0, group, HEADS):
             heads = group - start
             acc = tl.zeros([HEADS, DIM], tl.float32)
-            peak = tl.full([HEADS], LOWEST, tl.float32)
-            total = tl.zeros([HEADS], tl.float32)
+            row_max = tl.full([HEADS], LOWEST, tl.float32)
+            row_sum = tl.zeros([HEADS], tl.float32)
             for split in range(tl.cdiv(needed, each)):
                 source = (split * rows * kv_heads + pair) * group + start
-                own = tl.load(peaks + source + head, head < heads, 0.0)
-                new_peak = tl.maximum(peak, own, propagate_nan=tl.PropagateNan.ALL)
-                decay, weight = tl.exp((peak - new_peak) * scale), tl.exp((own - new_peak) * scale)
+                own = tl.load(row_maxes + source + head, head < heads, 0.0)
+                new_max = tl.maximum(row_max, own, propagate_nan=tl.PropagateNan.ALL)
+                decay, weight = tl.exp((row_max - new_max) * scale), tl.exp((own - new_max) * scale)
                 result = tl.load(accs + source * DIM + at, head[:, None] < heads, 0.0)
                 acc = acc * decay[:, None] + result * weight[:, None]
-                peak, total = new_peak, total * decay + tl.load(totals + source + head, head < heads, 1.0) * weight
+                row_sum = row_sum * decay + tl.load(row_sums + source + head, head < heads, 1.0) * weight
+                row_max = new_max
             target = pair * group + start
-            store_result(out + target * DIM, lse + target, acc, peak * scale, total, heads)
-            trusted = tl.where(trustworthy(acc, peak, total, scale), trusted, 0)
+            store_result(out + target * DIM, lse + target, acc, row_max * scale, row_sum, heads)
+            trusted = tl.where(trustworthy(acc, row_max, row_sum, scale), trusted, 0)
         tl.store(done + pair + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))

@@ -1,16 +1,18 @@
-"""The tile path for a GPU, where one SM gathers, multiplies and weighs in its own registers and needs no scratch."""
+"""The tile path for a GPU, where one SM gathers, multiplies and sums in its own registers, with no workspace."""
 
 import triton
 import triton.language as tl
 
+from triton_qsa.kernels.attention.plan.entries import STEP_BLOCKS
 from triton_qsa.kernels.attention.stages import STEP, split_union, trustworthy
-from triton_qsa.kernels.common.indexing import LOWEST, normalise, round_weights, slot_offsets, softmax_step, strided
+from triton_qsa.kernels.common.indexing import BLOCK_SIZE, slot_offsets, strided
+from triton_qsa.kernels.common.softmax import LOWEST, normalise, round_weights, softmax_step
 
 
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "segments", "splits",
                                "page_size"])
 def fused_tile_kernel(
-    out: tl.tensor, lse: tl.tensor, done: tl.tensor, totals: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, done: tl.tensor, row_sums: tl.tensor,
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
     entries: tl.tensor, members: tl.tensor, lengths: tl.tensor,
     scale: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, group: tl.tensor, kv_heads: tl.tensor,
@@ -27,7 +29,7 @@ def fused_tile_kernel(
     live = tl.minimum(rows - first_row, tile_rows)
     length = tl.load(lengths + tile)
     _all, each = split_union(length, splits, SEGMENT)
-    share = each * (SEGMENT // 4)
+    share = each * (SEGMENT // BLOCK_SIZE)
 
     query = tl.arange(0, ROWS) // group
     head = kv_head * group + tl.arange(0, ROWS) % group
@@ -40,28 +42,28 @@ def fused_tile_kernel(
     query_bit = tl.where(used, 1 << tl.minimum(query, 31), 0)
 
     acc = tl.zeros([ROWS, DIM], tl.float32)
-    peak = tl.full([ROWS], LOWEST, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    for start in range(split * share, tl.minimum((split + 1) * share, length), STEP // 4):
-        at = tile * segments * (SEGMENT // 4) + start + token // 4
+    row_max = tl.full([ROWS], LOWEST, tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
+    for start in range(split * share, tl.minimum((split + 1) * share, length), STEP_BLOCKS):
+        at = tile * segments * (SEGMENT // BLOCK_SIZE) + start + token // BLOCK_SIZE
         last = tl.load(entries + at)
-        slots = (last & -4) + token % 4
+        slots = (last & -BLOCK_SIZE) + token % BLOCK_SIZE
         selected = (tl.where(slots <= last, tl.load(members + at), 0)[None, :] & query_bit[:, None]) != 0
         slots = tl.minimum(slots, last)
         k = tl.load(keys + slot_offsets(slots, page_size, k_page_gap, k_slot_stride)[:, None])
         v = tl.load(values + slot_offsets(slots, page_size, v_page_gap, v_slot_stride)[:, None])
         scores = tl.where(selected, tl.dot(queries, tl.trans(k)), float("-inf"))
-        weights, peak, total, decay = softmax_step(scores, peak, total, scale)
+        weights, row_max, row_sum, decay = softmax_step(scores, row_max, row_sum, scale)
         acc = tl.dot(round_weights(weights, v.dtype), v, acc * decay[:, None])
 
     result = (split * rows + first_row + query) * kv_heads * group + head
-    if totals is None:
-        tl.store(out + result[:, None] * DIM + d, normalise(acc, total, out.dtype.element_ty), used[:, None])
-        tl.store(lse + result, peak * scale + tl.log(total), used)
+    if row_sums is None:
+        tl.store(out + result[:, None] * DIM + d, normalise(acc, row_sum, out.dtype.element_ty), used[:, None])
+        tl.store(lse + result, row_max * scale + tl.log(row_sum), used)
         lane = tl.arange(0, LANES)
-        doubted = (query[None, :] == lane[:, None]) & ~trustworthy(acc, peak, total, scale)[None, :]
+        doubted = (query[None, :] == lane[:, None]) & ~trustworthy(acc, row_max, row_sum, scale)[None, :]
         tl.store(done + (first_row + lane) * kv_heads + kv_head, 1 - tl.max(doubted.to(tl.int32), 1), lane < live)
     else:
         tl.store(out + result[:, None] * DIM + d, acc, used[:, None])
-        tl.store(lse + result, peak, used)
-        tl.store(totals + result, total, used)
+        tl.store(lse + result, row_max, used)
+        tl.store(row_sums + result, row_sum, used)

@@ -8,15 +8,17 @@ from torch import Tensor
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, new_result
 from triton_qsa.core.attention.config import STEP_TOKENS, TileConfig
 from triton_qsa.core.attention.paths import page_gap, row_cause
+from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.kernels.attention.combine import combine_kernel
 from triton_qsa.kernels.attention.fused import fused_tile_kernel
-from triton_qsa.kernels.attention.plan.prepare import SPAN, prepare_kernel
-from triton_qsa.kernels.attention.plan.sort import block_keys_kernel, slot_keys_kernel
+from triton_qsa.kernels.attention.plan.prepare import prepare_kernel
+from triton_qsa.kernels.attention.plan.sort import sort_blocks_kernel, sort_slots_kernel
 from triton_qsa.kernels.attention.plan.union import union_kernel
 from triton_qsa.kernels.attention.row import row_kernel
 from triton_qsa.kernels.attention.tile import tile_kernel
 from triton_qsa.kernels.attention.tiling import Plan, Tiling, tiling
 from triton_qsa.kernels.common import target
+from triton_qsa.kernels.common.indexing import SPAN
 
 
 def attend(call: AttentionCall, config: TileConfig) -> tuple[Tensor, Tensor, Tensor]:
@@ -79,12 +81,12 @@ def _tile_path(call: AttentionCall, config: TileConfig, out: Tensor, lse: Tensor
     rows, q_heads, dim = q.shape
     kv_heads = call.k_cache.shape[2]
     group, cores = q_heads // kv_heads, target.cores(q.device)
-    sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, call.selection.width // 4, cores)
+    sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, call.selection.width // BLOCK_SIZE, cores)
     plan = Plan(*(q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.plan))
     scratch = [q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.pipeline]
-    accs = peaks = totals = None
+    accs = row_maxes = row_sums = None
     if sizes.splits > 1:  # Then there is one chunk.
-        accs, peaks, totals = (lse.new_empty(sizes.splits * rows, q_heads, *rest) for rest in ([dim], [], []))
+        accs, row_maxes, row_sums = (lse.new_empty(sizes.splits * rows, q_heads, *rest) for rest in ([dim], [], []))
 
     shape = sizes.queries, group, kv_heads
     step = sizes.chunk_tiles * sizes.queries
@@ -92,7 +94,8 @@ def _tile_path(call: AttentionCall, config: TileConfig, out: Tensor, lse: Tensor
         chunk = slice(start, min(start + step, rows))
         _plan(call, config, sizes, chunk, plan)
         count = chunk.stop - start
-        results = (out[start:], lse[start:], done[start:], None) if totals is None else (accs, peaks, None, totals)
+        whole = out[start:], lse[start:], done[start:], None
+        results = whole if row_sums is None else (accs, row_maxes, None, row_sums)
         tensors = *results, q[start:], call.k_cache, call.v_cache, plan.entries, plan.members, plan.lengths
         scalars = call.scale, count, *shape, sizes.segments, sizes.splits, *_addressing(call)
         tile = {"ROWS": sizes.rows, "LANES": sizes.lanes, "SEGMENT": config.segment, "DIM": dim}
@@ -106,9 +109,9 @@ def _tile_path(call: AttentionCall, config: TileConfig, out: Tensor, lse: Tensor
             options = {"num_warps": sizes.rows // 16, "num_stages": 2} | config.options
             fused_tile_kernel[(jobs,)](*tensors, *scalars, **tile, **options)
 
-    if totals is not None:
+    if row_sums is not None:
         combine_kernel[(min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),)](
-            out, lse, done, accs, peaks, totals, plan.lengths, call.scale, rows, *shape, sizes.splits,
+            out, lse, done, accs, row_maxes, row_sums, plan.lengths, call.scale, rows, *shape, sizes.splits,
             HEADS=sizes.heads, SEGMENT=config.segment, DIM=dim, **target.VECTOR_OPTIONS,
         )
 
@@ -119,18 +122,18 @@ def _plan(call: AttentionCall, config: TileConfig, sizes: Tiling, chunk: slice, 
     rows, width = indices.shape
     programs = target.cores(indices.device) * target.VECTOR_PROGRAMS_PER_CORE
     options = {"BLOCKS": sizes.blocks, **target.VECTOR_OPTIONS}
-    per_row = plan.keys, plan.counts, plan.tails
+    per_row = plan.codes, plan.counts, plan.tails
     pages, page_size = call.k_cache.shape[:2]
     paging: tuple[Tensor | int | None, ...] = None, None, None, 0, 0, 0, 0
     if isinstance(selection, Blocks):
         table = selection.page_table
         paging = (selection.positions[chunk], selection.request_ids[chunk], table, table.stride(0), table.shape[1],
                   page_size.bit_length() - 1, pages)
-        block_keys_kernel[(min(programs, rows),)](
+        sort_blocks_kernel[(min(programs, rows),)](
             *per_row, indices, rows, width, indices.stride(0), len(table), *paging, **options
         )
     else:
-        slot_keys_kernel[(min(programs, rows),)](
+        sort_slots_kernel[(min(programs, rows),)](
             *per_row, indices, rows, width, indices.stride(0), call.pool_slots, **options
         )
     max_context = config.max_context if page_size >= STEP_TOKENS else 0.0

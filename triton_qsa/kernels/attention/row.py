@@ -3,17 +3,8 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.common.indexing import (
-    HUGE_INDEX,
-    LOWEST,
-    below,
-    narrow,
-    round_weights,
-    slot_offsets,
-    softmax_step,
-    store_result,
-    strided,
-)
+from triton_qsa.kernels.common.indexing import HUGE_INDEX, below, narrow, slot_offsets, strided
+from triton_qsa.kernels.common.softmax import LOWEST, round_weights, softmax_step, store_result
 
 HEADS = tl.constexpr(16)  # The smallest product that a cube or a tensor core does.
 TOKENS = tl.constexpr(32)
@@ -92,8 +83,8 @@ def row_kernel(
             queries = tl.load(q + first + strided(HEADS, q_head_stride)[:, None] + d[None, :],
                               head[:, None] < heads, 0.0)
             acc = tl.zeros([HEADS, DIM], tl.float32)
-            peak = tl.full([HEADS], LOWEST, tl.float32)
-            total = tl.zeros([HEADS], tl.float32)
+            row_max = tl.full([HEADS], LOWEST, tl.float32)
+            row_sum = tl.zeros([HEADS], tl.float32)
             tally = tl.zeros([TOKENS], tl.float32)  # Of the slots that count. One past the pool makes it NaN.
             for start in range(0, columns, TOKENS):
                 column = start + tl.arange(0, TOKENS)
@@ -119,11 +110,11 @@ def row_kernel(
                 values = tl.where(valid[:, None], values, tl.zeros_like(values))
 
                 scores = tl.where(valid[None, :], tl.dot(queries, tl.trans(keys)) * scale, float("-inf"))
-                weights, peak, total, decay = softmax_step(scores, peak, total, 1.0)
+                weights, row_max, row_sum, decay = softmax_step(scores, row_max, row_sum, 1.0)
                 acc = acc * decay[:, None] + tl.dot(round_weights(weights, values.dtype), values)
 
             # A row that has slots and no weight has scores that overflowed. It must not pass for an empty one.
             count = tl.sum(tl.broadcast_to(tally[None, :], HEADS, TOKENS), 1)
-            total = tl.where((count > 0) & (total > 0), total, tl.where(count == 0, 0.0, float("nan")))
+            row_sum = tl.where((count > 0) & (row_sum > 0), row_sum, tl.where(count == 0, 0.0, float("nan")))
             target = pair * group + first_head
-            store_result(out + target * DIM, lse + target, acc, peak, total, heads)
+            store_result(out + target * DIM, lse + target, acc, row_max, row_sum, heads)

@@ -1,6 +1,6 @@
 """The stages through which the tile kernel passes one segment of a union. `tile` schedules them.
 
-Stages exchange data through scratch in global memory, as Ascend's cube and vector cores have no other way. A tile
+Stages exchange data through the workspace in global memory, as Ascend's cube and vector cores have no other way. A tile
 has ROWS (query, head) rows, query by query; a segment has SEGMENT tokens. `blocks` is the number of the union's
 entries from the segment's start on, so it may exceed what the segment holds.
 """
@@ -9,20 +9,13 @@ import triton
 import triton.language as tl
 
 from triton_qsa.core.attention.config import STEP_TOKENS
-from triton_qsa.kernels.common.indexing import (
-    LOWEST,
-    below,
-    round_weights,
-    shift_right,
-    slot_offsets,
-    softmax_step,
-    store_result,
-    strided,
-    take,
-)
+from triton_qsa.kernels.attention.plan.entries import STEP_BLOCKS
+from triton_qsa.kernels.common.indexing import BLOCK_SIZE, LAST_TOKEN, below, shift_right, slot_offsets, strided, take
+from triton_qsa.kernels.common.softmax import LOWEST, round_weights, softmax_step, store_result
 from triton_qsa.kernels.common.target import VECTOR_CORES, vector_core
 
 STEP = tl.constexpr(STEP_TOKENS)
+BLOCK_BITS = tl.constexpr(LAST_TOKEN.value.bit_length())
 
 # A masked score has MARK * MASKED added, which overflows to -inf. Both are finite, as both also meet zeros.
 MARK = tl.constexpr(4.0)
@@ -37,13 +30,13 @@ def _grid(ROWS: tl.constexpr, COLUMNS: tl.constexpr, stride: tl.tensor) -> tl.te
 
 @triton.jit
 def _steps(blocks: tl.tensor, SEGMENT: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.cdiv(blocks * 4, STEP), SEGMENT // STEP)
+    return tl.minimum(tl.cdiv(blocks * BLOCK_SIZE, STEP), SEGMENT // STEP)
 
 
 @triton.jit
 def split_union(length: tl.tensor, splits: tl.tensor, SEGMENT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A union's segments, and how many of them a split takes. The last splits may get fewer, or none."""
-    needed = tl.cdiv(length, SEGMENT // 4)
+    needed = tl.cdiv(length, SEGMENT // BLOCK_SIZE)
     return needed, tl.maximum(tl.cdiv(needed, splits), 1)
 
 
@@ -86,11 +79,13 @@ def gather_blocks(
     page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor, DIM: tl.constexpr,
 ) -> None:
     """Vector. Packs one part of the segment's K or V into [SEGMENT, DIM], with one copy per block."""
-    block = tl.arange(0, STEP // 4)
-    offsets = slot_offsets(tl.load(entries + part * (STEP // 4) + block) & -4, page_size, page_gap, slot_stride)
-    within = strided(4, slot_stride)[None, :, None] + strided(DIM, dim_stride)[None, None, :]
+    block = tl.arange(0, STEP_BLOCKS)
+    firsts = tl.load(entries + part * STEP_BLOCKS + block) & -BLOCK_SIZE
+    offsets = slot_offsets(firsts, page_size, page_gap, slot_stride)
+    within = strided(BLOCK_SIZE, slot_stride)[None, :, None] + strided(DIM, dim_stride)[None, None, :]
     values = tl.load(cache + offsets[:, None, None] + within)
-    tl.store(packed + part * STEP * DIM + block[:, None, None] * (4 * DIM) + _grid(4, DIM, DIM)[None, :, :], values)
+    starts = packed + part * STEP * DIM + block[:, None, None] * (BLOCK_SIZE * DIM)
+    tl.store(starts + _grid(BLOCK_SIZE, DIM, DIM)[None, :, :], values)
 
 
 @triton.jit
@@ -103,8 +98,8 @@ def expand_masks(
     `entries` and `members` are the segment's, already on chip.
     """
     token = tl.arange(0, STEP)
-    block = part * (STEP // 4) + shift_right(token, 2)
-    queries = tl.where(below(take(entries, block) & 3, token & 3), 0, take(members, block))
+    block = part * STEP_BLOCKS + shift_right(token, BLOCK_BITS)
+    queries = tl.where(below(take(entries, block) & LAST_TOKEN, token & LAST_TOKEN), 0, take(members, block))
     masks = tl.where((queries[None, :] & query_bits[:, None]) == 0, MASKED, 0.0)
     tl.store(bias + part * STEP + _grid(query_bits.shape[0], STEP, SEGMENT), masks.to(tl.bfloat16))
 
@@ -114,17 +109,17 @@ def _load_step(
     source: tl.tensor, step: tl.tensor, entries: tl.tensor,
     page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor, DIM: tl.constexpr,
 ) -> tl.tensor:
-    """[STEP, DIM] of K or V in one copy to L1: from the pool itself if there are `entries`, or else from scratch."""
+    """[STEP, DIM] of K or V in one copy to L1: from the pool itself if there are `entries`, or else packed."""
     if entries is None:
         at = step * STEP * DIM + _grid(STEP, DIM, DIM)
     else:
-        source += slot_offsets(tl.load(entries + step * (STEP // 4)) & -4, page_size, page_gap, slot_stride)
+        source += slot_offsets(tl.load(entries + step * STEP_BLOCKS) & -BLOCK_SIZE, page_size, page_gap, slot_stride)
         at = strided(STEP, slot_stride)[:, None] + strided(DIM, dim_stride)[None, :]
     return tl.load(source + at)
 
 
 @triton.jit
-def score(
+def qk(
     scores: tl.tensor, q: tl.tensor, one_hot: tl.tensor, bias: tl.tensor, blocks: tl.tensor, k: tl.tensor,
     entries: tl.tensor, page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor,
     ROWS: tl.constexpr, LANES: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
@@ -143,31 +138,31 @@ def score(
 
 
 @triton.jit
-def weigh(
+def softmax(
     weights: tl.tensor, stats: tl.tensor, scores: tl.tensor, earlier_stats: tl.tensor, part: tl.tensor,
     blocks: tl.tensor, is_first: tl.tensor, scale: tl.tensor, ROWS: tl.constexpr, SEGMENT: tl.constexpr,
 ) -> None:
     """Vector. The online softmax's step for one part of the rows.
 
-    `stats` is [3, ROWS] in scratch: maximum, sum and decay. `earlier_stats` holds the last segment's first two.
+    `stats` is [3, ROWS] in the workspace: maximum, sum and decay. `earlier_stats` holds the last segment's first two.
     """
     CHUNK: tl.constexpr = ROWS * STEP // SEGMENT
     row = part * CHUNK + tl.arange(0, CHUNK)
     chunk = part * CHUNK * SEGMENT + _grid(CHUNK, SEGMENT, SEGMENT)
     if is_first:  # AscendNPU-IR 1.1 may mishandle a `tl.where` of vectors on a scalar condition.
-        peak, total = tl.full([CHUNK], LOWEST, tl.float32), tl.zeros([CHUNK], tl.float32)
+        row_max, row_sum = tl.full([CHUNK], LOWEST, tl.float32), tl.zeros([CHUNK], tl.float32)
     else:
-        peak, total = tl.gather(earlier_stats, row, 0), tl.gather(earlier_stats, ROWS + row, 0)
+        row_max, row_sum = tl.gather(earlier_stats, row, 0), tl.gather(earlier_stats, ROWS + row, 0)
     scored = tl.arange(0, SEGMENT)[None, :] < _steps(blocks, SEGMENT) * STEP
-    p, peak, total, decay = softmax_step(tl.load(scores + chunk, scored, float("-inf")), peak, total, scale)
+    p, row_max, row_sum, decay = softmax_step(tl.load(scores + chunk, scored, float("-inf")), row_max, row_sum, scale)
     tl.store(weights + chunk, round_weights(p, weights.dtype.element_ty))
-    tl.store(stats + row, peak)
-    tl.store(stats + ROWS + row, total)
+    tl.store(stats + row, row_max)
+    tl.store(stats + ROWS + row, row_sum)
     tl.store(stats + 2 * ROWS + row, decay)
 
 
 @triton.jit
-def mix(
+def pv(
     partial: tl.tensor, weights: tl.tensor, blocks: tl.tensor, v: tl.tensor,
     entries: tl.tensor, page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor,
     ROWS: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
@@ -197,20 +192,20 @@ def accumulate(
 
 
 @triton.jit
-def trustworthy(acc: tl.tensor, peak: tl.tensor, total: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def trustworthy(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """False for a row that the plan left out, or that a neighbour's NaN or Inf reached through a weight of zero."""
-    return tl.abs(peak) + tl.abs(peak * scale) + tl.abs(tl.sum(acc, 1)) + total < TRUSTED
+    return tl.abs(row_max) + tl.abs(row_max * scale) + tl.abs(tl.sum(acc, 1)) + row_sum < TRUSTED
 
 
 @triton.jit
 def finish(
-    out: tl.tensor, lse: tl.tensor, done: tl.tensor, totals: tl.tensor, first_pair: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, done: tl.tensor, row_sums: tl.tensor, first_pair: tl.tensor,
     acc: tl.tensor, stats: tl.tensor, queries: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, scale: tl.tensor,
     ROWS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
     """Vector. Stores each query's result, and marks it done if it can be trusted.
 
-    A split has `totals` in place of `done`. It leaves its accumulator in `out` and its maximum in `lse`, as they are.
+    A split has `row_sums` in place of `done`. It leaves its accumulator in `out` and its maximum in `lse`, as they are.
     """
     head = tl.arange(0, HEADS)
     for query in range(vector_core(), queries, VECTOR_CORES):
@@ -219,14 +214,14 @@ def finish(
         for start in range(0, group, HEADS):
             row, target, heads = query * group + start, pair * group + start, group - start
             values = tl.load(acc + row * DIM + _grid(HEADS, DIM, DIM), head[:, None] < heads, 0.0)
-            peak = tl.load(stats + row + head, head < heads, 0.0)
-            total = tl.load(stats + ROWS + row + head, head < heads, 1.0)
-            if totals is None:
-                store_result(out + target * DIM, lse + target, values, peak * scale, total, heads)
-                trusted = tl.where(trustworthy(values, peak, total, scale), trusted, 0)
+            row_max = tl.load(stats + row + head, head < heads, 0.0)
+            row_sum = tl.load(stats + ROWS + row + head, head < heads, 1.0)
+            if row_sums is None:
+                store_result(out + target * DIM, lse + target, values, row_max * scale, row_sum, heads)
+                trusted = tl.where(trustworthy(values, row_max, row_sum, scale), trusted, 0)
             else:
                 tl.store(out + target * DIM + _grid(HEADS, DIM, DIM), values, head[:, None] < heads)
-                tl.store(lse + target + head, peak, head < heads)
-                tl.store(totals + target + head, total, head < heads)
-        if totals is None:
+                tl.store(lse + target + head, row_max, head < heads)
+                tl.store(row_sums + target + head, row_sum, head < heads)
+        if row_sums is None:
             tl.store(done + pair + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))

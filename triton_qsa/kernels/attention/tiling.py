@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from triton_qsa.core.attention.config import TileConfig
-from triton_qsa.core.sizes import DRAFT_ROWS, power_of_two, sort_size
+from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, power_of_two, sort_size
 
 PIPELINE_BYTES = 60 * 2**20
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in three chunks.
@@ -23,13 +23,13 @@ def padded_rows(queries: int, group: int) -> int:
 
 
 class Plan(NamedTuple):
-    """The plan's buffers. `union` describes the first four, and `keys` the rest."""
+    """The plan's buffers. `union` describes the first four, and `codes` the rest."""
 
     entries: Tensor
     members: Tensor
     lengths: Tensor
     paged: Tensor
-    keys: Tensor
+    codes: Tensor
     counts: Tensor
     tails: Tensor
 
@@ -82,8 +82,8 @@ def tiling(
     max_share = 1.0 if spare_cores > 1 else config.max_share  # The row path would leave them idle.
     most = max(config.queries * MAX_ENTRIES_PER_ROW, DRAFT_ROWS * (top_k + 1))  # Small tiles hold unshared rows.
     entries = min(queries * (top_k * max_share + 1), most)
-    segments = ceil(entries / (segment // 4))
-    capacity = segments * segment // 4
+    segments = ceil(entries / (segment // BLOCK_SIZE))
+    capacity = segments * segment // BLOCK_SIZE
     blocks = sort_size(top_k)
     tiles = min(ceil(rows / queries), config.chunk_mib * 2**20 // (4 * (2 * capacity + 2 + queries * (blocks + 2))))
     splits = max(min(spare_cores, segments), 1) if tiles * queries >= rows else 1  # Only one chunk may be split.

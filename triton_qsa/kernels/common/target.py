@@ -2,7 +2,7 @@
 
 sort(x)         Sorts a vector of floats, ascending.
 prefix_sums(x)  The running sums of up to 512 floats.
-row_max(x)      The maximum of each row. What it does with NaN is up to the target.
+max_of_rows(x)  The maximum of each row. What it does with NaN is up to the target.
 vector_core()   Which of a program's VECTOR_CORES runs this code. A loop that starts there and steps by
                 VECTOR_CORES is shared between them.
 fence()         Orders one core's earlier reads and writes of a tensor before its later ones.
@@ -65,7 +65,7 @@ if ASCEND:
         return ascend.sort(x)
 
     @triton.jit
-    def row_max(x: tl.tensor) -> tl.tensor:
+    def max_of_rows(x: tl.tensor) -> tl.tensor:
         return tl.max(x, 1, propagate_nan=True)  # Ignoring NaN would cost a compare and a select pass.
 
     @triton.jit
@@ -105,7 +105,7 @@ else:
         return tl.sort(x)
 
     @triton.jit
-    def row_max(x: tl.tensor) -> tl.tensor:
+    def max_of_rows(x: tl.tensor) -> tl.tensor:
         return tl.max(x, 1)
 
     @triton.jit

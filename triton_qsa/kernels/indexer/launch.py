@@ -9,8 +9,8 @@ from torch import Tensor
 from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.core.indexer.config import PAGE_STEP, SelectConfig
 from triton_qsa.core.sizes import DRAFT_ROWS, power_of_two, sort_size
-from triton_qsa.kernels.attention.plan.prepare import SPAN
 from triton_qsa.kernels.common import target
+from triton_qsa.kernels.common.indexing import SPAN
 from triton_qsa.kernels.indexer.ranges import ranges_kernel
 from triton_qsa.kernels.indexer.select import STATE, join_kernel, select_kernel
 

@@ -6,8 +6,7 @@ A paged cache is addressed as if its page table's lines were laid end to end.
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.attention.plan.prepare import SPAN
-from triton_qsa.kernels.common.indexing import HUGE_INDEX, below, narrow
+from triton_qsa.kernels.common.indexing import HUGE_INDEX, SPAN, below, narrow
 
 
 @triton.jit(do_not_specialize=["ends", "firsts", "lasts", "rows", "limit", "requests"])

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from triton_qsa.kernels.common.indexing import take
-from triton_qsa.kernels.common.target import fence, prefix_sums, row_max
+from triton_qsa.kernels.common.target import fence, max_of_rows, prefix_sums
 
 NO_FLOOR = tl.constexpr(-0x40800000)  # The bits of -1.0.
 WORD = tl.constexpr(16)  # With their count, as many marks as a sum in fp32 holds exactly.
@@ -56,9 +56,9 @@ def _raise_floor(
     Where equal scores leave no such floor, the count stays higher, and the ceiling is their value.
     """
     candidates = tl.where(_over(scores, floor), scores, 0.0)
-    peak = tl.max(row_max(tl.reshape(candidates, [scores.shape[0] // 64, 64])))
+    highest = tl.max(max_of_rows(tl.reshape(candidates, [scores.shape[0] // 64, 64])))
     bits = tl.maximum(candidates.to(tl.int32, bitcast=True), 0)  # Those of -0.0 would wrap.
-    low, high = tl.maximum(floor, -1), tl.maximum(peak.to(tl.int32, bitcast=True), 0)
+    low, high = tl.maximum(floor, -1), tl.maximum(highest.to(tl.int32, bitcast=True), 0)
     aim = _root(wanted)
     excess, lack = _root(count) - aim, aim
     for first in range(0, ROUND + 64, ROUND):  # A `while` crashes the compilers of the 3.2 line.
@@ -88,7 +88,7 @@ def _counts(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _total(words: tl.tensor) -> tl.tensor:
+def _count_marks(words: tl.tensor) -> tl.tensor:
     return tl.sum(_counts(words)).to(tl.int32)
 
 
@@ -134,14 +134,14 @@ def keep_best(
     words = tl.zeros([scores.shape[0] // WORD], tl.int32)
     if (floor != NO_FLOOR) | (count <= top_k):
         words = _words(_over(scores, floor))
-        count = _total(words)
+        count = _count_marks(words)
     if count > top_k:
         floor, ceiling, count = _raise_floor(scores, floor, count, top_k)
         words = _words(_over(scores, floor))
         if count > top_k:
             better = _words(_over(scores, ceiling))
-            words = better + _first_marks(words - better, top_k - _total(better))
-            count = _total(words)
+            words = better + _first_marks(words - better, top_k - _count_marks(better))
+            count = _count_marks(words)
             floor = tl.where(count == top_k, ceiling, floor)  # NaN may have left fewer.
 
     if count > 0:

@@ -8,26 +8,26 @@ import triton
 import triton.language as tl
 
 from triton_qsa.core.attention.config import STEP_TOKENS
-from triton_qsa.kernels.attention.plan.sort import FIRST_KEY
-from triton_qsa.kernels.common.indexing import below, narrow, shift_right, take
+from triton_qsa.kernels.attention.plan.sort import FIRST_CODE
+from triton_qsa.kernels.common.indexing import BLOCK_SIZE, below, narrow, shift_right, take
 
 PIECE = tl.constexpr(512)  # Entries written at a time.
 TABLE_WINDOW = tl.constexpr(512)  # Pages looked up at a time.
-STEP_BLOCKS = tl.constexpr(STEP_TOKENS // 4)
+STEP_BLOCKS = tl.constexpr(STEP_TOKENS // BLOCK_SIZE.value)
 
 
 @triton.jit
 def store_entries(
-    entries: tl.tensor, members: tl.tensor, keys: tl.tensor, masks: tl.tensor, count: tl.tensor,
+    entries: tl.tensor, members: tl.tensor, codes: tl.tensor, masks: tl.tensor, count: tl.tensor,
     page_table: tl.tensor, request: tl.tensor, table_stride: tl.tensor, table_width: tl.tensor,
     page_shift: tl.tensor, pool_pages: tl.tensor,
 ) -> tl.tensor:
-    """Stores the first `count` of PIECE keys, all of them real. Returns one of their slots, or -1 for a bad page.
+    """Stores the first `count` of PIECE codes, all of them real. Returns one of their slots, or -1 for a bad page.
 
-    With a page table, the keys are logical. The request's line comes on chip in windows, as a load per key would be
+    With a page table, the codes are logical. The request's line comes on chip in windows, as a load per code would be
     a scalar loop.
     """
-    slots = shift_right(keys - FIRST_KEY, 5)
+    slots = shift_right(codes - FIRST_CODE, 5)
     inside = True
     if page_table is not None:
         table = page_table + request.to(tl.int64) * table_stride

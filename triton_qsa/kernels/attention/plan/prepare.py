@@ -3,9 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.common.indexing import narrow
-
-SPAN = tl.constexpr(1024)
+from triton_qsa.kernels.common.indexing import SPAN, narrow
 
 
 @triton.jit(do_not_specialize=["rows", "kv_heads", "given_requests", "given_positions"])

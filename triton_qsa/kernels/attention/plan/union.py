@@ -1,29 +1,29 @@
-"""The plan's second half: the keys of a tile's rows become one list of entries, with a mask of rows for each."""
+"""The plan's second half: the codes of a tile's rows become one list of entries, with a mask of rows for each."""
 
 import triton
 import triton.language as tl
 
 from triton_qsa.kernels.attention.plan.entries import PIECE, STEP_BLOCKS, append_tails, store_entries
-from triton_qsa.kernels.attention.plan.merge import SIGN, merge, next_keys, share_round
-from triton_qsa.kernels.attention.plan.sort import key_of
-from triton_qsa.kernels.common.indexing import HUGE_INDEX, take
+from triton_qsa.kernels.attention.plan.merge import SIGN, merge, next_codes, share_round
+from triton_qsa.kernels.attention.plan.sort import code_of
+from triton_qsa.kernels.common.indexing import BLOCK_SIZE, HUGE_INDEX, LAST_TOKEN, take
 
 
 @triton.jit
 def _find_members(
-    blocks: tl.tensor, keys: tl.tensor, counts: tl.tensor, positions: tl.tensor, rows: tl.tensor, BLOCKS: tl.constexpr
+    blocks: tl.tensor, codes: tl.tensor, counts: tl.tensor, positions: tl.tensor, rows: tl.tensor, BLOCKS: tl.constexpr
 ) -> tl.tensor:
-    """Which rows selected each of some logical blocks, by a binary search in each row's keys.
+    """Which rows selected each of some logical blocks, by a binary search in each row's codes.
 
     A row that skipped n of its blocks has block b at one of the places b - n to b. Within the budget, n is 0.
     """
-    wanted = key_of(blocks * 4 + 3).to(tl.float32, bitcast=True)
+    wanted = code_of(blocks * BLOCK_SIZE + LAST_TOKEN).to(tl.float32, bitcast=True)
     masks = tl.zeros_like(blocks)
     for row in range(rows):
         count = tl.load(counts + row)
         if count > 0:
-            skipped = (tl.load(positions + row) + 1) // 4 - count
-            own = tl.load(keys + row * BLOCKS + tl.arange(0, BLOCKS))
+            skipped = (tl.load(positions + row) + 1) // BLOCK_SIZE - count
+            own = tl.load(codes + row * BLOCKS + tl.arange(0, BLOCKS))
             place = tl.minimum(tl.maximum(blocks - skipped, 0), count - 1)
             for halving in range(1, 12):
                 if (BLOCKS >> halving > 0) & (BLOCKS >> halving <= skipped):
@@ -37,7 +37,7 @@ def _find_members(
                                "table_stride", "table_width", "page_shift", "pool_pages"])
 def union_kernel(
     entries: tl.tensor, members: tl.tensor, lengths: tl.tensor, paged: tl.tensor,
-    keys: tl.tensor, counts: tl.tensor, tails: tl.tensor,
+    codes: tl.tensor, counts: tl.tensor, tails: tl.tensor,
     rows: tl.tensor, tile_rows: tl.tensor, capacity: tl.tensor, max_share: tl.tensor, max_context: tl.tensor,
     positions: tl.tensor, request_ids: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor,
     table_width: tl.tensor, page_shift: tl.tensor, pool_pages: tl.tensor, LANES: tl.constexpr, BLOCKS: tl.constexpr,
@@ -50,7 +50,7 @@ def union_kernel(
     paged    [tiles]  How many leading entries are all the blocks of a request, in order.
 
     A context of at most `max_context` times a row's selection is listed whole, so that the cube can read its pages
-    in place. Otherwise the rows' keys merge, in rounds, so that no list has to fit on chip. With a page table, a
+    in place. Otherwise the rows' codes merge, in rounds, so that no list has to fit on chip. With a page table, a
     round serves one request, in logical order, so the order of the entries doesn't depend on where the pages lie.
     """
     lane = tl.arange(0, LANES)
@@ -74,7 +74,7 @@ def union_kernel(
         if page_table is not None:
             requests = tl.load(request_ids + first_row + lane, lane < live, 0)
             last = tl.load(positions + first_row + lane, lane < live, 0)
-            context = (tl.max(tl.where(own_counts == 0, 0, last)) + 1) // 4
+            context = (tl.max(tl.where(own_counts == 0, 0, last)) + 1) // BLOCK_SIZE
             sole = tl.max(tl.where(own_counts == 0, -1, requests))
             one_request = sole == tl.min(tl.where(own_counts == 0, HUGE_INDEX, requests))
             short = (context >= STEP_BLOCKS) & (context <= limit) & (context <= tl.max(own_counts) * max_context)
@@ -84,10 +84,10 @@ def union_kernel(
                 remaining = 0
                 for start in range(0, context, PIECE):
                     listed = tl.minimum(start + place, context - 1)
-                    found = _find_members(listed, keys + first_row * BLOCKS, counts + first_row,
+                    found = _find_members(listed, codes + first_row * BLOCKS, counts + first_row,
                                           positions + first_row, live, BLOCKS)
                     filler = store_entries(entries + at + start, members + at + start,
-                                           key_of(listed * 4 + 3), found, context - start,
+                                           code_of(listed * BLOCK_SIZE + LAST_TOKEN), found, context - start,
                                            page_table, sole, table_stride, table_width, page_shift, pool_pages)
                     length = tl.where(filler < 0, capacity, length)
 
@@ -104,17 +104,17 @@ def union_kernel(
                 if count == tl.sum(offer):  # A row on its own, as in decode, has nothing to merge with.
                     given = offer
                     length += count
-                    own = keys + tl.max(tl.where(offer == 0, 0, ends)) - count
+                    own = codes + tl.max(tl.where(offer == 0, 0, ends)) - count
                     bit = tl.max(tl.where(offer == 0, 0, row_bits))
                     for start in range(0, tl.where(length <= limit, count, 0), PIECE):
                         rest = tl.load(own + start + place, place < count - start, 0.0).to(tl.int32, bitcast=True)
-                        rest = tl.maximum(rest, take(rest, place * 0))  # The first key fills the unused places.
+                        rest = tl.maximum(rest, take(rest, place * 0))  # The first code fills the unused places.
                         filler = store_entries(entries + to + start, members + to + start,
                                                rest, tl.full([PIECE], bit, tl.int32), count - start,
                                                page_table, request, table_stride, table_width, page_shift, pool_pages)
                         length = tl.where(filler < 0, capacity, length)
                 else:
-                    tagged, given = next_keys(keys, ends - unread, offer, quota, source, owner)
+                    tagged, given = next_codes(codes, ends - unread, offer, quota, source, owner)
                     blocks, masks, distinct, count = merge(tagged, row_bits)
                     length += count
                     for start in range(0, tl.where(length <= limit, count, 0), PIECE):
