@@ -17,7 +17,7 @@ from tests.support import DEVICE, Runner, change, restart
 from triton_qsa.backends import BACKENDS
 from triton_qsa.backends import triton as triton_backend
 from triton_qsa.backends.torch import TorchConfig
-from triton_qsa.bench.measure import poisoned_memory
+from triton_qsa.bench.measure import poison
 from triton_qsa.core.attention.config import default_config
 from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.dispatch import choice, lookup
@@ -65,9 +65,9 @@ def clean_slate(monkeypatch, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def poisoned_scratch():
-    with poisoned_memory():
-        yield
+def poisoned_workspace(monkeypatch):
+    new_empty = torch.Tensor.new_empty
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda *args, **options: poison(new_empty(*args, **options)))
 
 
 @pytest.fixture(autouse=True)

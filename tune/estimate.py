@@ -161,7 +161,8 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, cautious: bool =
     unions = call.unions(sizes.queries)
     sample = _sample(unions, max(SAMPLED_JOBS // call.heads[1], 4))
     if is_sample:
-        one_core = replace(sizes, programs=1, pipeline=tuple(((1, *shape[1:]), kind) for shape, kind in sizes.pipeline))
+        workspace = tuple(buffer._replace(shape=(1, *buffer.shape[1:])) for buffer in sizes.workspace)
+        one_core = replace(sizes, programs=1, workspace=workspace)
         runs, tile_share = _walk(call, config, one_core, 1, tuple(sample.tolist()))
     else:
         runs, tile_share = _walk(call, config, sizes, soc.cube_cores, None)

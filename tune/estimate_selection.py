@@ -27,17 +27,17 @@ def _scoring(inputs: IndexBatch, rows: torch.Tensor) -> IndexerCall:
 
 def estimate_selection(launches: list[Launch], inputs: IndexBatch, config: SelectConfig, soc: rates.Soc) -> Estimate:
     """The program with the most segments is walked, on real scores, since the search's work depends on them."""
-    from triton_qsa.kernels.indexer import launch as launch_select
+    from triton_qsa.kernels.indexer import launch as launcher
 
     def record(scoring: IndexerCall, sizes: Any) -> list[Launch]:
         launches.clear()
-        with patch.object(launch_select, "layout", return_value=sizes):
-            launch_select.select(scoring, config)
+        with patch.object(launcher, "layout", return_value=sizes):
+            launcher.select(scoring, config)
         return checked(launches)
 
     rows = torch.arange(len(inputs.packed[0]))
     whole = _scoring(inputs, rows)
-    sizes = launch_select.layout(whole, config, soc.cube_cores)
+    sizes = launcher.layout(whole, config, soc.cube_cores)
     lengths = inputs.paged[4].where(inputs.paged[4] > inputs.top_k, 0)
     tiles = rows.split(sizes.tile_rows)
     work = torch.tensor([max(float((-(-lengths[tile] // config.segment)).sum()) / len(tile), 0.01) for tile in tiles])

@@ -49,7 +49,7 @@ def test_prefill_at_full_width(triton_run, configure, path):
 
 @pytest.mark.parametrize("path", ["tile", "row"])
 def test_no_nan_of_ours_reaches_the_cube(triton_run, configure, path):
-    """Scratch and slot 0 hold NaN, the tile is short, its steps are odd, and one row has a slot past the pool."""
+    """The workspace and slot 0 hold NaN, the tile is short, its steps are odd, and one row has a slot past the pool."""
     configure(**{"queries": 0} if path == "row" else {})
     q, k, v = tensors(3, 200, (12, 1), 256, torch.float16)
     k[0] = v[0] = torch.nan

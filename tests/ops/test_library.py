@@ -12,7 +12,7 @@ from tests.support import batch
 
 
 @pytest.fixture(autouse=True)
-def poisoned_scratch():
+def poisoned_workspace():
     """Dynamo needs torch's own `new_empty`."""
 
 

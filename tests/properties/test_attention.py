@@ -1,4 +1,4 @@
-"""Random calls of the attention ops, on every backend, against the oracle. Scratch starts as NaN, as in every test."""
+"""Random calls of the attention ops, on every backend, against the reference. The workspace starts as NaN."""
 
 from contextlib import contextmanager
 

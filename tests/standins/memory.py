@@ -24,7 +24,7 @@ class WatchedMemory:
         load, store = interpreter_builder.create_masked_load, interpreter_builder.create_masked_store
 
         def watched_launch(executor, *args, **kwargs):
-            self.spans = [self._span(x) for x in args if isinstance(x, torch.Tensor) and x.numel()]
+            self.spans = [self._span(x) for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor) and x.numel()]
             return launch(executor, *args, **kwargs)
 
         def watched_load(pointers, mask, *rest):

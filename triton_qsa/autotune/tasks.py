@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from importlib import import_module
 from statistics import median
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from triton_qsa.core.config import KernelConfig
 from triton_qsa.core.op import Shape
 from triton_qsa.dispatch.table import Candidate
 from triton_qsa.kernels.attention.warmup import USUAL_INDEX_DTYPES
+from triton_qsa.kernels.common.launcher import compiling_only
 
 TIMED_RUNS = 15
 ENOUGH_US = 300_000  # After three runs.
@@ -43,7 +43,7 @@ def build(shape: Shape, config: KernelConfig, top_k: int, int64: bool) -> None:
         torch.zeros(1, device=device)
     except Exception as error:  # No configuration is to blame for it.
         raise OSError(f"the device can't be used: {error}") from None
-    with import_module("triton_qsa.kernels.common.target").compiling_only():
+    with compiling_only():
         for index_dtypes in [USUAL_INDEX_DTYPES] + [(torch.int64,) * 4] * int64:
             triton.warmup(shape, device, config, index_dtypes, [top_k])
 

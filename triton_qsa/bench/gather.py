@@ -14,6 +14,7 @@ from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.kernels.attention.stages import STEP, gather_blocks
 from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.indexing import BLOCK_SIZE
+from triton_qsa.kernels.common.launcher import launch
 
 SEGMENT = tl.constexpr(512)
 BLOCKS = SEGMENT.value // BLOCK_SIZE.value
@@ -65,8 +66,8 @@ class Gather:
         (programs, segments, _), dim = self.entries.shape, self.cache.shape[2]
         packed = self.cache.new_empty(programs, SEGMENT.value, dim)
         with target.launching_on(packed.device):
-            addressing = PAGE_SIZE, 0, self.cache.stride(0)
-            gather_kernel[(programs,)](packed, self.cache, self.entries, segments, *addressing, DIM=dim)
+            launch(gather_kernel, programs, packed=packed, cache=self.cache, entries=self.entries, segments=segments,
+                   page_size=PAGE_SIZE, page_gap=0, slot_stride=self.cache.stride(0), DIM=dim)  # fmt: skip
         return packed
 
     def expected(self) -> Tensor:

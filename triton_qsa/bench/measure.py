@@ -1,24 +1,25 @@
 """Checks and times one call, by the host's clock, so that planning, packing, launches and syncs all count."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from triton_qsa.backends import BACKENDS, TORCH
+from triton_qsa.backends import BACKENDS, TORCH, TRITON
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.bench.attention import AttentionInputs
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.inputs import Inputs
 from triton_qsa.bench.workloads import make_batch
 from triton_qsa.core.attention.op import ATTENTION
+from triton_qsa.kernels.attention.plan import PLAN_KERNELS
+from triton_qsa.kernels.common import launcher
 from triton_qsa.ops.attention import block_sparse_attention
 from triton_qsa.ops.checks import INTEGERS
 
@@ -27,17 +28,19 @@ class WrongResultError(Exception):
     pass
 
 
-def poisoned_memory() -> AbstractContextManager[Any]:
-    """Inside, our ops' unwritten results and scratch hold NaN, or an index far outside anything."""
-    new_empty = Tensor.new_empty
+def poison(x: Tensor) -> Tensor:
+    """Fills unwritten memory with NaN, or with an index far outside anything."""
+    if type(x) is not Tensor or not (x.is_floating_point() or x.dtype in INTEGERS):
+        return x
+    return x.fill_(torch.nan if x.is_floating_point() else 2**31 - 9)
 
-    def poisoned(like: Tensor, *args: Any, **options: Any) -> Tensor:
-        x = new_empty(like, *args, **options)
-        if type(x) is not Tensor or not (x.is_floating_point() or x.dtype in INTEGERS):
-            return x
-        return x.fill_(torch.nan if x.is_floating_point() else 2**31 - 9)
 
-    return patch.object(Tensor, "new_empty", poisoned)
+class _PoisonedMemory(TorchFunctionMode):
+    """Our ops allocate their results and their workspace with `new_empty`."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        return poison(result) if getattr(function, "__name__", None) == "new_empty" else result
 
 
 def first_call(call: Callable[[], Any]) -> tuple[Sequence[Tensor], float | None]:
@@ -45,7 +48,7 @@ def first_call(call: Callable[[], Any]) -> tuple[Sequence[Tensor], float | None]
 
     An allocator hands out the memory of the last call's result, so without poison a call that wrote nothing could pass.
     """
-    with poisoned_memory(), record_paths() as paths:
+    with _PoisonedMemory(), record_paths() as paths:
         result = call()
     return [result] if isinstance(result, Tensor) else result, float(paths[0].float().mean()) if paths else None
 
@@ -81,10 +84,13 @@ def measure(call: Callable[[], Any], inputs: Inputs, runs: int) -> dict[str, flo
 
 def planning_us(inputs: AttentionInputs, runs: int) -> float:
     """The block op's median time when none of its attention kernels is launched."""
-    skipped: dict[object, Callable[..., None]] = defaultdict(lambda: lambda *_, **__: None)
-    kernels = dict.fromkeys(("tile_kernel", "fused_tile_kernel", "combine_kernel", "row_kernel"), skipped)
-    with patch.multiple("triton_qsa.kernels.attention.launch", **kernels):  # type: ignore[call-overload]
-        call = partial(block_sparse_attention, *inputs.batch, backend="triton")
+
+    def plan_only(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
+        if kernel.fn.__name__ in PLAN_KERNELS:
+            launcher.run(kernel, programs, arguments)
+
+    with launcher.launching_with(plan_only):
+        call = partial(block_sparse_attention, *inputs.batch, backend=TRITON)
         return float(np.median([time_us(call, inputs.device) for _ in range(runs)]))
 
 
@@ -92,10 +98,13 @@ def dispatch_overhead_us(device: torch.device, calls: int = 5000) -> float:
     """The median time of a repeated call whose backend does nothing: the checks, the custom op and the decision."""
     batch = make_batch([Request(100, 4)], device=device)
     result = batch.q.clone(), batch.q.new_empty(batch.q.shape[:2], dtype=torch.float32)
-    times = []
-    with patch.dict(BACKENDS[TORCH].ops, {ATTENTION: lambda *_: result}):
+    real, times = BACKENDS[TORCH], []
+    BACKENDS[TORCH] = replace(real, ops={ATTENTION: lambda *_: result})
+    try:
         for _ in range(calls):
             start = time.perf_counter()
-            block_sparse_attention(*batch, backend="torch", return_lse=True)
+            block_sparse_attention(*batch, backend=TORCH, return_lse=True)
             times.append(time.perf_counter() - start)
+    finally:
+        BACKENDS[TORCH] = real
     return float(np.median(times)) * 1e6

@@ -17,6 +17,7 @@ from triton_qsa.core.attention.op import SHIPPED_SHAPES
 from triton_qsa.kernels.attention import launch
 from triton_qsa.kernels.attention.tiling import tiling
 from triton_qsa.kernels.common import target
+from triton_qsa.kernels.common.launcher import compiling_only
 
 
 class DryRun(TorchDispatchMode):
@@ -66,7 +67,7 @@ def test_8192_rows_take_16_launches_and_128_mib_at_most(monkeypatch, heads, op, 
 
 @pytest.mark.parametrize("rows", [1, 4, 16, 40])
 @pytest.mark.parametrize("heads", [(24, 2), (128, 1)], ids=str)
-def test_few_rows_are_split_over_the_cores_in_little_scratch(monkeypatch, rows, heads):
+def test_few_rows_are_split_over_the_cores_in_little_workspace(monkeypatch, rows, heads):
     dry = DryRun(monkeypatch, 24)
     dry.attend("blocks", rows, heads, 2048)
     assert dry.grids[3] >= (10,)
@@ -75,7 +76,7 @@ def test_few_rows_are_split_over_the_cores_in_little_scratch(monkeypatch, rows, 
 
 @pytest.mark.parametrize("op", ["blocks", "slots"])
 @pytest.mark.parametrize("top_k", [512, 2048])
-def test_ten_times_the_rows_need_no_more_programs_and_no_more_scratch(monkeypatch, op, top_k):
+def test_ten_times_the_rows_need_no_more_programs_and_no_more_workspace(monkeypatch, op, top_k):
     usual = DryRun(monkeypatch, 24)
     usual.attend(op, 8192, (24, 2), top_k)
     tenfold = DryRun(monkeypatch, 24)
@@ -95,7 +96,7 @@ def test_chunks_of_rows_give_the_same_bits(triton_run, monkeypatch):
 @pytest.mark.parametrize("segment", [128, 256, 1024])
 @pytest.mark.parametrize("queries", [1, 5, 10])
 @pytest.mark.parametrize(("rows", "top_k"), [(3, 2048), (8192, 512), (8192, 2048)])
-def test_no_configuration_needs_more_scratch(monkeypatch, segment, queries, rows, top_k):
+def test_no_configuration_needs_more_workspace(monkeypatch, segment, queries, rows, top_k):
     dry = DryRun(monkeypatch, 24)
     dry.attend("blocks", rows, (24, 2), top_k, segment=segment, queries=queries)
     assert dry.bytes <= 124 * 2**20
@@ -125,6 +126,6 @@ def test_each_tunable_size_gives_the_right_result(
 
 def test_compiling_only_runs_nothing():
     b = batch((100, 3))
-    with target.compiling_only():
+    with compiling_only():
         assert block_sparse_attention(*b, backend="triton").isnan().all()  # As the tests fill new memory.
     assert not block_sparse_attention(*b, backend="triton").isnan().any()

@@ -1,30 +1,26 @@
 """The plan against Python's sets."""
 
 import pytest
-from triton.runtime.jit import KernelInterface
 
 from tests.support import batch, indices
 from triton_qsa import block_sparse_attention, sparse_attention
 from triton_qsa.kernels.attention.plan import PLAN_KERNELS
+from triton_qsa.kernels.common import launcher
 
 
 @pytest.fixture
-def plan(monkeypatch, triton_run):
+def plan(triton_run):
     """Runs the planning kernels alone, and keeps the union kernel's arguments."""
-    arguments = {}
-    launcher = KernelInterface.__getitem__
+    kept = {}
 
-    def planning_only(kernel, grid):
-        def run(*args, **kwargs):
-            if kernel.fn.__name__ == "union_kernel":
-                arguments.update(zip(kernel.arg_names, args, strict=False))
-            if kernel.fn.__name__ in PLAN_KERNELS:
-                launcher(kernel, grid)(*args, **kwargs)
+    def planning_only(kernel, programs, arguments):
+        if kernel.fn.__name__ == "union_kernel":
+            kept.update(arguments)
+        if kernel.fn.__name__ in PLAN_KERNELS:
+            launcher.run(kernel, programs, arguments)
 
-        return run
-
-    monkeypatch.setattr(KernelInterface, "__getitem__", planning_only)
-    return arguments
+    with launcher.launching_with(planning_only):
+        yield kept
 
 
 def listed(plan, tile):

@@ -3,8 +3,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tests.support import DEVICE
-from triton_qsa.kernels.common import target
+from tests.support import DEVICE, batch
+from triton_qsa.kernels.common import launcher, target
 
 
 @triton.jit
@@ -38,3 +38,21 @@ def _stray_kernel(x, STEP: tl.constexpr, COUNT: tl.constexpr):
 def test_the_watched_memory_catches_stray_loads(step, count, fault):
     with pytest.raises(Exception, match=fault):
         _stray_kernel[(1,)](torch.zeros(8)[:4], step, count)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("kernel", "tensor"), [("union_kernel", "codes"), ("tile_kernel", "k_cache"), ("tile_kernel", "scores")]
+)
+def test_the_watched_memory_sees_each_named_argument_of_a_real_launch(triton_run, kernel, tensor):
+    """The kernel gets only the first half of one tensor, so it reads or writes past that."""
+
+    def halved(launched, programs, arguments):
+        if launched.fn.__name__ == kernel:
+            arguments[tensor] = arguments[tensor].view(-1)[: arguments[tensor].numel() // 2]
+        launcher.run(launched, programs, arguments)
+
+    b = batch((300, 8), top_k=64)
+    triton_run.blocks(b, path="tile")
+    with launcher.launching_with(halved), pytest.raises(Exception, match="outside its tensor"):
+        triton_run.blocks(b, path="tile")

@@ -13,7 +13,7 @@ from triton_qsa import select_blocks
 from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.kernels.common import target
-from triton_qsa.kernels.indexer import launch as launch_select
+from triton_qsa.kernels.indexer import launch
 
 
 @pytest.mark.parametrize(("device_type", "count"), [("npu", 24), ("cuda", 132)])
@@ -36,7 +36,7 @@ def test_scratch_is_bounded_and_nothing_syncs(monkeypatch, cores, device_type, c
         allocated.clear()
         launches.clear()
         call = IndexerCall(q, keys.unflatten(0, (-1, 16)) if requests else keys, table, per_row, per_row, top_k)
-        out = launch_select.select(call, config)
+        out = launch.select(call, config)
         assert sum(x.nbytes for x in allocated) - out.nbytes <= 128 * 2**20
         assert (len(launches) <= 3, max(launches) <= 8 * count) == (True, True)
 

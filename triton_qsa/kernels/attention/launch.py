@@ -1,24 +1,27 @@
-"""Allocates scratch and launches the kernels: the plan, the tile path, then the row path for what is left."""
+"""Launches one call of attention: the plan, the tile path, and then the row path for the rows that are left."""
 
 from math import ceil
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, new_result
-from triton_qsa.core.attention.config import STEP_TOKENS, TileConfig
+from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.attention.paths import page_gap, row_cause
 from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.kernels.attention.combine import combine_kernel
 from triton_qsa.kernels.attention.fused import fused_tile_kernel
-from triton_qsa.kernels.attention.plan.prepare import prepare_kernel
-from triton_qsa.kernels.attention.plan.sort import sort_blocks_kernel, sort_slots_kernel
-from triton_qsa.kernels.attention.plan.union import union_kernel
+from triton_qsa.kernels.attention.plan.launch import make_plan, prepare
 from triton_qsa.kernels.attention.row import row_kernel
 from triton_qsa.kernels.attention.tile import tile_kernel
-from triton_qsa.kernels.attention.tiling import Plan, Tiling, tiling
+from triton_qsa.kernels.attention.tiling import tiling
 from triton_qsa.kernels.common import target
-from triton_qsa.kernels.common.indexing import SPAN
+from triton_qsa.kernels.common.launcher import launch
+from triton_qsa.kernels.common.workspace import allocate
+
+_NO_PAGE_TABLE = dict(page_table=None, request_ids=None, positions=None,
+                      block_size=0, requests=0, table_width=0, table_stride=0, table_page_size=0)
 
 
 def attend(call: AttentionCall, config: TileConfig) -> tuple[Tensor, Tensor, Tensor]:
@@ -27,29 +30,12 @@ def attend(call: AttentionCall, config: TileConfig) -> tuple[Tensor, Tensor, Ten
     out, lse = new_result(call.q)
     done = out.new_empty((len(out), call.k_cache.shape[2]), dtype=torch.int32)
     with target.launching_on(out.device):
-        call = _prepare(call, done)
+        call = prepare(call, done)
+        inputs = _inputs(call)
         if _may_tile(call, config):
-            _tile_path(call, config, out, lse, done)
-        _row_path(call, out, lse, done)
+            _tile_path(call, config, inputs, out, lse, done)
+        _row_path(call, inputs, out, lse, done)
     return out, lse, done
-
-
-def _prepare(call: AttentionCall, done: Tensor) -> AttentionCall:
-    """Clears `done`, and returns the call with dense rows, and with int32 requests and positions."""
-    selection = call.selection._replace(indices=_dense_rows(call.selection.indices))
-    per_row: list[Tensor | None] = [None] * 4
-    if isinstance(selection, Blocks):
-        requests, positions = done.new_empty(len(done)), done.new_empty(len(done))
-        per_row = [requests, positions, _dense_rows(selection.request_ids), _dense_rows(selection.positions)]
-        table = _dense_rows(selection.page_table)
-        selection = selection._replace(page_table=table, request_ids=requests, positions=positions)
-    programs = min(ceil(done.numel() / SPAN.value), target.cores(done.device))
-    prepare_kernel[(programs,)](done, *done.shape, *per_row, **target.VECTOR_OPTIONS)
-    return call._replace(q=_dense_rows(call.q), selection=selection)
-
-
-def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def _strides(x: Tensor) -> list[int]:
@@ -57,16 +43,20 @@ def _strides(x: Tensor) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
 
 
-def _cache_strides(cache: Tensor) -> tuple[int, int, int, int]:
-    """The gap between pages, and the strides of a slot, a head and an element."""
-    page, slot, head, element = _strides(cache)
-    return page_gap(cache), page if cache.shape[1] == 1 else slot, head, element
-
-
-def _addressing(call: AttentionCall) -> tuple[int, ...]:
-    """The last arguments of both attention kernels."""
-    q, k_cache, v_cache = call[:3]
-    return *_strides(q)[:2], k_cache.shape[1], *_cache_strides(k_cache), *_cache_strides(v_cache)
+def _inputs(call: AttentionCall) -> dict[str, Any]:
+    """The arguments that both paths' kernels take: the caches, the scale, the head shape, and every stride."""
+    (_, q_heads, dim), (_, page_size, kv_heads, _) = call.q.shape, call.k_cache.shape
+    q_row, q_head, _ = _strides(call.q)
+    k_page, k_slot, k_head, k_dim = _strides(call.k_cache)
+    v_page, v_slot, v_head, v_dim = _strides(call.v_cache)
+    if page_size == 1:
+        k_slot, v_slot = k_page, v_page
+    return dict(
+        k_cache=call.k_cache, v_cache=call.v_cache, scale=call.scale, group=q_heads // kv_heads, kv_heads=kv_heads,
+        q_row_stride=q_row, q_head_stride=q_head, page_size=page_size, DIM=dim,
+        k_page_gap=page_gap(call.k_cache), k_slot_stride=k_slot, k_head_stride=k_head, k_dim_stride=k_dim,
+        v_page_gap=page_gap(call.v_cache), v_slot_stride=v_slot, v_head_stride=v_head, v_dim_stride=v_dim,
+    )
 
 
 def _may_tile(call: AttentionCall, config: TileConfig) -> bool:
@@ -76,85 +66,52 @@ def _may_tile(call: AttentionCall, config: TileConfig) -> bool:
     return config.queries > 0 and not row_cause(k_cache, v_cache, group, selection.width, block_size, scale)
 
 
-def _tile_path(call: AttentionCall, config: TileConfig, out: Tensor, lse: Tensor, done: Tensor) -> None:
-    q = call.q
-    rows, q_heads, dim = q.shape
-    kv_heads = call.k_cache.shape[2]
-    group, cores = q_heads // kv_heads, target.cores(q.device)
+def _tile_path(
+    call: AttentionCall, config: TileConfig, inputs: dict[str, Any], out: Tensor, lse: Tensor, done: Tensor
+) -> None:
+    q, group, kv_heads = call.q, inputs["group"], inputs["kv_heads"]
+    (rows, _, dim), cores = q.shape, target.cores(q.device)
     sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, call.selection.width // BLOCK_SIZE, cores)
-    plan = Plan(*(q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.plan))
-    scratch = [q.new_empty(shape, dtype=dtype) for shape, dtype in sizes.pipeline]
-    accs = row_maxes = row_sums = None
-    if sizes.splits > 1:  # Then there is one chunk.
-        accs, row_maxes, row_sums = (lse.new_empty(sizes.splits * rows, q_heads, *rest) for rest in ([dim], [], []))
+    plan, workspace, parts = allocate(sizes.plan, q), allocate(sizes.workspace, q), allocate(sizes.parts, q)
 
-    shape = sizes.queries, group, kv_heads
-    step = sizes.chunk_tiles * sizes.queries
-    for start in range(0, rows, step):
-        chunk = slice(start, min(start + step, rows))
-        _plan(call, config, sizes, chunk, plan)
-        count = chunk.stop - start
-        whole = out[start:], lse[start:], done[start:], None
-        results = whole if row_sums is None else (accs, row_maxes, None, row_sums)
-        tensors = *results, q[start:], call.k_cache, call.v_cache, plan.entries, plan.members, plan.lengths
-        scalars = call.scale, count, *shape, sizes.segments, sizes.splits, *_addressing(call)
-        tile = {"ROWS": sizes.rows, "LANES": sizes.lanes, "SEGMENT": config.segment, "DIM": dim}
-        if config.staged:
-            tile_kernel[(sizes.programs,)](
-                *tensors, plan.paged, *scratch, *scratch[-2:], *scalars, HEADS=sizes.heads, **tile,
-                **target.TILE_OPTIONS | config.options,
-            )
+    chunk_rows = sizes.chunk_tiles * sizes.queries
+    for start in range(0, rows, chunk_rows):
+        count = min(chunk_rows, rows - start)
+        make_plan(call, config, sizes, slice(start, start + count), plan)
+        results: dict[str, Any]
+        if parts:  # Unions are split. Then there is one chunk, and `combine_kernel` writes the result.
+            results = dict(out=parts["accs"], lse=parts["row_maxes"], row_sums=parts["row_sums"], done=None)
         else:
-            jobs = ceil(count / sizes.queries) * kv_heads * sizes.splits
-            options = {"num_warps": sizes.rows // 16, "num_stages": 2} | config.options
-            fused_tile_kernel[(jobs,)](*tensors, *scalars, **tile, **options)
-
-    if row_sums is not None:
-        combine_kernel[(min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),)](
-            out, lse, done, accs, row_maxes, row_sums, plan.lengths, call.scale, rows, *shape, sizes.splits,
-            HEADS=sizes.heads, SEGMENT=config.segment, DIM=dim, **target.VECTOR_OPTIONS,
+            results = dict(out=out[start:], lse=lse[start:], row_sums=None, done=done[start:])
+        tiles = dict(
+            q=q[start:], entries=plan["entries"], members=plan["members"], lengths=plan["lengths"],
+            rows=count, tile_rows=sizes.queries, segments=sizes.segments, splits=sizes.splits,
+            ROWS=sizes.rows, LANES=sizes.lanes, SEGMENT=config.segment,
         )
+        if config.staged:
+            launch(tile_kernel, sizes.programs, **results, **inputs, **tiles, paged=plan["paged"], HEADS=sizes.heads,
+                   **workspace, old_stats=workspace["stats"], old_acc=workspace["acc"],
+                   **target.TILE_OPTIONS | config.options)
+        else:
+            launch(fused_tile_kernel, ceil(count / sizes.queries) * kv_heads * sizes.splits, **results, **inputs,
+                   **tiles, **{"num_warps": sizes.rows // 16, "num_stages": 2} | config.options)
+
+    if parts:
+        launch(combine_kernel, min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),
+               out=out, lse=lse, done=done, **parts, lengths=plan["lengths"], scale=call.scale,
+               rows=rows, tile_rows=sizes.queries, group=group, kv_heads=kv_heads, splits=sizes.splits,
+               HEADS=sizes.heads, SEGMENT=config.segment, DIM=dim, **target.VECTOR_OPTIONS)
 
 
-def _plan(call: AttentionCall, config: TileConfig, sizes: Tiling, chunk: slice, plan: Plan) -> None:
-    selection = call.selection
-    indices = selection.indices[chunk]
-    rows, width = indices.shape
-    programs = target.cores(indices.device) * target.VECTOR_PROGRAMS_PER_CORE
-    options = {"BLOCKS": sizes.blocks, **target.VECTOR_OPTIONS}
-    per_row = plan.codes, plan.counts, plan.tails
-    pages, page_size = call.k_cache.shape[:2]
-    paging: tuple[Tensor | int | None, ...] = None, None, None, 0, 0, 0, 0
+def _row_path(call: AttentionCall, inputs: dict[str, Any], out: Tensor, lse: Tensor, done: Tensor) -> None:
+    selection, indices = call.selection, call.selection.indices
+    paging: dict[str, Any] = _NO_PAGE_TABLE
     if isinstance(selection, Blocks):
         table = selection.page_table
-        paging = (selection.positions[chunk], selection.request_ids[chunk], table, table.stride(0), table.shape[1],
-                  page_size.bit_length() - 1, pages)
-        sort_blocks_kernel[(min(programs, rows),)](
-            *per_row, indices, rows, width, indices.stride(0), len(table), *paging, **options
-        )
-    else:
-        sort_slots_kernel[(min(programs, rows),)](
-            *per_row, indices, rows, width, indices.stride(0), call.pool_slots, **options
-        )
-    max_context = config.max_context if page_size >= STEP_TOKENS else 0.0
-    union_kernel[(min(programs, sizes.chunk_tiles),)](
-        *plan, rows, sizes.queries, plan.entries.shape[1], sizes.max_share, max_context, *paging,
-        LANES=sizes.lanes, **options,
-    )
-
-
-def _row_path(call: AttentionCall, out: Tensor, lse: Tensor, done: Tensor) -> None:
-    q, selection = call.q, call.selection
-    rows, q_heads, dim = q.shape
-    kv_heads = call.k_cache.shape[2]
-    if isinstance(selection, Blocks):
-        table = selection.page_table
-        paging = (table, selection.request_ids, selection.positions, selection.block_size,
-                  *table.shape, table.stride(0), call.k_cache.shape[1])
-    else:
-        paging = None, None, None, 0, 0, 0, 0, 0
-    row_kernel[(min(target.cores(q.device) * target.ROW_PROGRAMS_PER_CORE, rows * kv_heads),)](
-        out, lse, done, q, call.k_cache, call.v_cache, selection.indices, call.scale,
-        rows, q_heads // kv_heads, kv_heads, selection.indices.shape[1], selection.indices.stride(0),
-        call.pool_slots, *paging, *_addressing(call), DIM=dim, **target.ROW_OPTIONS,
-    )
+        paging = dict(page_table=table, request_ids=selection.request_ids, positions=selection.positions,
+                      block_size=selection.block_size, requests=table.shape[0], table_width=table.shape[1],
+                      table_stride=table.stride(0), table_page_size=inputs["page_size"])
+    launch(row_kernel, min(target.cores(out.device) * target.ROW_PROGRAMS_PER_CORE, done.numel()),
+           out=out, lse=lse, done=done, q=call.q, **inputs, pool_slots=call.pool_slots,
+           indices=indices, rows=indices.shape[0], width=indices.shape[1], index_stride=indices.stride(0),
+           **paging, **target.ROW_OPTIONS)

@@ -98,7 +98,7 @@ def expand_masks(
     `entries` and `members` are the segment's, already on chip.
     """
     token = tl.arange(0, STEP)
-    block = part * STEP_BLOCKS + shift_right(token, BLOCK_BITS)
+    block = part * STEP_BLOCKS + shift_right(token, BLOCK_BITS.value)
     queries = tl.where(below(take(entries, block) & LAST_TOKEN, token & LAST_TOKEN), 0, take(members, block))
     masks = tl.where((queries[None, :] & query_bits[:, None]) == 0, MASKED, 0.0)
     tl.store(bias + part * STEP + _grid(query_bits.shape[0], STEP, SEGMENT), masks.to(tl.bfloat16))

@@ -1,37 +1,22 @@
-"""How a call is cut into tiles, chunks and splits, and the scratch that this needs. The host knows all of it."""
+"""How a call is cut into tiles, chunks and splits, and the workspace that this needs. The host knows all of it."""
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil, prod
-from typing import NamedTuple
+from math import ceil
 
 import torch
-from torch import Tensor
 
 from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, power_of_two, sort_size
+from triton_qsa.kernels.common.workspace import Buffer
 
-PIPELINE_BYTES = 60 * 2**20
+WORKSPACE_BYTES = 60 * 2**20  # The tile kernel's.
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in three chunks.
-
-Buffer = tuple[tuple[int, ...], torch.dtype]
 
 
 def padded_rows(queries: int, group: int) -> int:
     """The (query, head) rows that the tile kernels are compiled for."""
     return power_of_two(queries * group, 64)
-
-
-class Plan(NamedTuple):
-    """The plan's buffers. `union` describes the first four, and `codes` the rest."""
-
-    entries: Tensor
-    members: Tensor
-    lengths: Tensor
-    paged: Tensor
-    codes: Tensor
-    counts: Tensor
-    tails: Tensor
 
 
 @dataclass(frozen=True)
@@ -43,14 +28,52 @@ class Tiling:
     programs: int
     max_share: float
 
-    # What the kernels are compiled for. None of these depends on the number of rows.
-    rows: int
-    lanes: int
-    heads: int
-    blocks: int
+    # What the kernels are compiled for, as powers of two. None of these depends on the number of rows.
+    rows: int  # (query, head) pairs in a tile.
+    lanes: int  # Queries in a tile.
+    heads: int  # Query heads that are handled at a time.
+    blocks: int  # Blocks in a row.
 
-    plan: tuple[Buffer, ...]  # In the order of `Plan`.
-    pipeline: tuple[Buffer, ...]  # In the order of the tile kernel's arguments.
+    plan: tuple[Buffer, ...]
+    workspace: tuple[Buffer, ...]  # The tile kernel's. The fused kernel needs none.
+    parts: tuple[Buffer, ...]  # The splits' results. There are none if no union is split.
+
+
+def _workspace(programs: int, rows: int, lanes: int, segment: int, dim: int, dtype: torch.dtype) -> tuple[Buffer, ...]:
+    """What the tile kernel's stages pass to each other. The second size is the number of banks."""
+    return (
+        Buffer("packed_q", (programs, 2, rows, dim), dtype),
+        Buffer("packed_k", (programs, 2, segment, dim), dtype),
+        Buffer("packed_v", (programs, 2, segment, dim), dtype),
+        Buffer("one_hot", (programs, 1, rows, lanes), torch.bfloat16),  # Which query each row belongs to.
+        Buffer("bias", (programs, 2, lanes, segment), torch.bfloat16),  # Each query's mask.
+        Buffer("scores", (programs, 2, rows, segment), torch.float32),  # From `qk`.
+        Buffer("weights", (programs, 2, rows, segment), dtype),  # From `softmax`.
+        Buffer("partial", (programs, 2, rows, dim), torch.float32),  # From `pv`.
+        Buffer("stats", (programs, 4, 3, rows), torch.float32),  # Each row's maximum, sum and decay.
+        Buffer("acc", (programs, 2, rows, dim), torch.float32),
+    )
+
+
+def _plan(tiles: int, queries: int, capacity: int, blocks: int) -> tuple[Buffer, ...]:
+    """`plan.sort` describes the first three, and `plan.union` the rest."""
+    return (
+        Buffer("codes", (tiles * queries + 1, blocks), torch.float32),  # The merge reads ahead.
+        Buffer("counts", (tiles * queries,), torch.int32),
+        Buffer("tails", (tiles * queries,), torch.int32),
+        Buffer("entries", (tiles, capacity), torch.int32),
+        Buffer("members", (tiles, capacity), torch.int32),
+        Buffer("lengths", (tiles,), torch.int32),
+        Buffer("paged", (tiles,), torch.int32),
+    )
+
+
+def _parts(splits: int, rows: int, q_heads: int, dim: int) -> tuple[Buffer, ...]:
+    return (
+        Buffer("accs", (splits, rows, q_heads, dim), torch.float32),
+        Buffer("row_maxes", (splits, rows, q_heads), torch.float32),
+        Buffer("row_sums", (splits, rows, q_heads), torch.float32),
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -59,20 +82,9 @@ def tiling(
 ) -> Tiling:
     tile_rows, lanes = padded_rows(config.queries, group), power_of_two(config.queries, 16)
     segment = config.segment
-    banks: list[Buffer] = [
-        ((2, tile_rows, dim), dtype),  # packed_q
-        ((2, segment, dim), dtype),  # packed_k
-        ((2, segment, dim), dtype),  # packed_v
-        ((1, tile_rows, lanes), torch.bfloat16),  # one_hot
-        ((2, lanes, segment), torch.bfloat16),  # bias
-        ((2, tile_rows, segment), torch.float32),  # scores
-        ((2, tile_rows, segment), dtype),  # weights
-        ((2, tile_rows, dim), torch.float32),  # partial
-        ((4, 3, tile_rows), torch.float32),  # stats
-        ((2, tile_rows, dim), torch.float32),  # acc
-    ]
     if config.staged:
-        cores = min(cores, PIPELINE_BYTES // sum(prod(shape) * kind.itemsize for shape, kind in banks))
+        per_program = sum(buffer.nbytes for buffer in _workspace(1, tile_rows, lanes, segment, dim, dtype))
+        cores = min(cores, WORKSPACE_BYTES // per_program)
 
     # Tiles shrink until the cores' last turn is full. With few rows, their unions are then split as well.
     # A multiple of DRAFT_ROWS keeps a request's draft rows together.
@@ -89,13 +101,10 @@ def tiling(
     splits = max(min(spare_cores, segments), 1) if tiles * queries >= rows else 1  # Only one chunk may be split.
     programs = min(cores, tiles * kv_heads * splits)
 
-    plan: tuple[Buffer, ...] = (
-        *[((tiles, capacity), torch.int32)] * 2,
-        *[((tiles,), torch.int32)] * 2,
-        ((tiles * queries + 1, blocks), torch.float32),  # The merge reads ahead.
-        *[((tiles * queries,), torch.int32)] * 2,
+    return Tiling(
+        queries=queries, chunk_tiles=tiles, segments=segments, splits=splits, programs=programs, max_share=max_share,
+        rows=tile_rows, lanes=lanes, heads=min(power_of_two(group, 2), 16), blocks=blocks,
+        plan=_plan(tiles, queries, capacity, blocks),
+        workspace=_workspace(programs, tile_rows, lanes, segment, dim, dtype) if config.staged else (),
+        parts=_parts(splits, rows, group * kv_heads, dim) if splits > 1 else (),
     )
-    pipeline = tuple(((programs, *shape), kind) for shape, kind in banks if config.staged)
-    heads = min(power_of_two(group, 2), 16)
-    compiled_for = tile_rows, lanes, heads, blocks
-    return Tiling(queries, tiles, segments, splits, programs, max_share, *compiled_for, plan, pipeline)

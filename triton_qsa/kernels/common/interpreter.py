@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -64,15 +63,14 @@ def launching() -> Iterator[None]:
         patched.add(helper.fn.__module__)
         return _patch_and_call(helper, *args, **kwargs)
 
-    options = replace(interpreter_builder.options, sanitize_overflow=False)
-    with (
-        _turn,
-        patch.object(InterpretedFunction, "__call__", call),
-        patch.object(interpreter_builder, "options", options),
-        warnings.catch_warnings(),
-    ):
+    with _turn, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        yield
+        options = interpreter_builder.options
+        InterpretedFunction.__call__, interpreter_builder.options = call, replace(options, sanitize_overflow=False)
+        try:
+            yield
+        finally:
+            InterpretedFunction.__call__, interpreter_builder.options = _patch_and_call, options
 
 
 def sort(x: tl.tensor) -> tl.tensor:

@@ -11,15 +11,13 @@ rendezvous()    Waits until all of the program's cores have finished their reads
 """
 
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import triton
 import triton.language as tl
-from triton.runtime.jit import KernelInterface
 
 from triton_qsa.core.machine import SOCS_950, interpreting, is_3_2
 
@@ -153,13 +151,3 @@ def launching_on(device: torch.device) -> AbstractContextManager[Any]:
     if interpreting():
         return interpreter.launching()
     return torch.get_device_module(device).device(device)
-
-
-def compiling_only() -> AbstractContextManager[Any]:
-    """Inside, a launch compiles its kernel and builds its launcher, and runs nothing. It holds for all threads."""
-
-    def build(kernel: Any, grid: tuple[int], *args: Any, **options: Any) -> None:
-        if binary := kernel.run(*args, grid=grid, warmup=True, **options):  # The interpreter has none.
-            binary[grid]
-
-    return patch.object(KernelInterface, "__getitem__", lambda kernel, grid: partial(build, kernel, grid))

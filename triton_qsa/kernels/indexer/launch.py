@@ -1,7 +1,7 @@
-"""Sizes the indexer's tiles and scratch, and launches its kernels."""
+"""Sizes the indexer's tiles and workspace, and launches its kernels."""
 
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +11,12 @@ from triton_qsa.core.indexer.config import PAGE_STEP, SelectConfig
 from triton_qsa.core.sizes import DRAFT_ROWS, power_of_two, sort_size
 from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.indexing import SPAN
+from triton_qsa.kernels.common.launcher import launch
+from triton_qsa.kernels.common.workspace import Buffer, allocate
 from triton_qsa.kernels.indexer.ranges import ranges_kernel
 from triton_qsa.kernels.indexer.select import STATE, join_kernel, select_kernel
 
-SCRATCH_BYTES = 124 * 2**20
+WORKSPACE_BYTES = 124 * 2**20
 JOIN_SIZE = 8192  # The most scores that fit on chip beside their temporaries.
 
 
@@ -35,47 +37,58 @@ def layout(call: IndexerCall, config: SelectConfig, cores: int) -> Layout:
         lines = min(lines, power_of_two(DRAFT_ROWS * row_lines, 16))
     most = lines // row_lines
     per_program = 8 * (lines * config.segment + most * kept)
-    cores = min(cores, SCRATCH_BYTES // per_program)
+    cores = min(cores, WORKSPACE_BYTES // per_program)
     if call.page_table is None:  # Tiles shrink until the cores' last turn is full, with a row for each vector core.
         tile_rows = min(most, 2 * ceil(rows / (2 * cores * ceil(rows / (most * cores)))))
     else:  # Only a request's own rows share keys.
         tile_rows = min(most, max(rows // len(call.page_table), 1))
     tiles = ceil(rows / tile_rows)
-    spare = min(cores, SCRATCH_BYTES // (per_program + 8 * tile_rows * call.top_k)) // tiles  # With their results.
+    spare = min(cores, WORKSPACE_BYTES // (per_program + 8 * tile_rows * call.top_k)) // tiles  # With their results.
     splits = max(min(spare, ceil(call.longest / config.segment), JOIN_SIZE // call.top_k), 1)
     return Layout(tile_rows, splits, min(cores, tiles * splits), kept, lines)
+
+
+def _workspace(sizes: Layout, segment: int) -> tuple[Buffer, ...]:
+    live_rows = sizes.programs * sizes.tile_rows
+    return (
+        # Two banks for each program. Whole vectors are read from them, so one more segment follows.
+        Buffer("products", ((2 * sizes.programs * sizes.lines + 1) * segment,), torch.float32),
+        Buffer("kept_scores", (live_rows * sizes.kept,), torch.float32),
+        Buffer("kept_indices", (live_rows * sizes.kept,), torch.int32),
+        Buffer("states", (live_rows * 2 * STATE.value,), torch.int32),
+    )
+
+
+def _parts(size: int) -> tuple[Buffer, ...]:
+    """The splits' results. A whole vector is read from the indices, so they have one to spare."""
+    return Buffer("part_indices", (size + JOIN_SIZE,), torch.int32), Buffer("part_scores", (size,), torch.float32)
 
 
 def select(call: IndexerCall, config: SelectConfig) -> Tensor:
     config = config.safe_on_3_2() if target.LINE_3_2 else config
     q, keys, table, top_k = call.q.contiguous(), call.keys, call.page_table, call.top_k
-    rows, heads, dim = q.shape
-    cores = target.cores(q.device)
-    tile_rows, splits, programs, kept, lines = layout(call, config, cores)
+    (rows, heads, dim), cores = q.shape, target.cores(q.device)
+    sizes = layout(call, config, cores)
 
-    def new(size: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return q.new_empty(size, dtype=dtype)
-
-    out, starts, ends, slots = q.new_empty((rows, top_k), dtype=torch.int32), new(rows), new(rows), programs * tile_rows
-    # Whole vectors are read from the products and the parts, so each has one to spare at its end.
-    scratch = (new((2 * programs * lines + 1) * config.segment, torch.float32), new(slots * kept, torch.float32),
-               new(slots * kept), new(slots * 2 * STATE.value))
-    parts = rows * splits * top_k
-    results = (out, None) if splits == 1 else (new(parts + JOIN_SIZE), new(parts, torch.float32))
-    paging = (None, 0, 0, 0) if table is None else (table.contiguous(), keys.stride(0), keys.shape[1], len(keys))
+    out = q.new_empty((rows, top_k), dtype=torch.int32)
+    ranges = dict(starts=out.new_empty(rows), ends=out.new_empty(rows))
+    workspace = allocate(_workspace(sizes, config.segment), q)
+    parts = allocate(_parts(rows * sizes.splits * top_k), q) if sizes.splits > 1 else {}
+    paging: dict[str, Any] = dict(page_table=None, page_stride=0, page_size=0, pages=0, STEP=config.step)
+    if table is not None:
+        paging = dict(page_table=table.contiguous(), page_stride=keys.stride(0), page_size=keys.shape[1],
+                      pages=len(keys), STEP=PAGE_STEP)
 
     with target.launching_on(q.device):
-        ranges_kernel[(min(ceil(rows / SPAN.value), cores),)](
-            starts, ends, call.firsts.contiguous(), call.lasts.contiguous(), rows, call.longest,
-            0 if table is None else len(table), **target.VECTOR_OPTIONS,
-        )
-        select_kernel[(programs,)](
-            *results, q, starts, ends, *scratch, rows, tile_rows, heads, top_k, splits, keys, keys.stride(-2), *paging,
-            SUMMED=config.summed, LINES=lines, STEP=config.step if table is None else PAGE_STEP,
-            SEGMENT=config.segment, KEPT=kept, DIM=dim, **target.TILE_OPTIONS | config.options,
-        )
-        if splits > 1:
-            join_kernel[(min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows),)](
-                out, *results, rows, top_k, splits, SIZE=JOIN_SIZE, **target.VECTOR_OPTIONS
-            )
+        launch(ranges_kernel, min(ceil(rows / SPAN.value), cores), **ranges,
+               firsts=call.firsts.contiguous(), lasts=call.lasts.contiguous(), rows=rows, limit=call.longest,
+               requests=0 if table is None else len(table), **target.VECTOR_OPTIONS)
+        launch(select_kernel, sizes.programs, out=parts.get("part_indices", out), out_scores=parts.get("part_scores"),
+               q=q, k_cache=keys, key_stride=keys.stride(-2), **paging, **ranges, **workspace,
+               rows=rows, tile_rows=sizes.tile_rows, heads=heads, top_k=top_k, splits=sizes.splits,
+               SUMMED=config.summed, LINES=sizes.lines, SEGMENT=config.segment, KEPT=sizes.kept, DIM=dim,
+               **target.TILE_OPTIONS | config.options)
+        if parts:
+            launch(join_kernel, min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows), out=out, **parts,
+                   rows=rows, top_k=top_k, splits=sizes.splits, SIZE=JOIN_SIZE, **target.VECTOR_OPTIONS)
     return out
