@@ -28,6 +28,7 @@ from tune.schedule.rates import SOCS
 from tune.standin_device import A5, standin_device, standin_stack
 
 SEARCHED_SOC = "Ascend910_9362"
+OWN_TABLES = {name: soc for name, soc in SOCS.items() if name not in lookup.SIBLINGS}
 FINALISTS = 2  # Of the block op on that SoC. Only they are modelled for the token op and the other SoCs.
 FEW_ROWS = 32
 NOTE = "Made by `python -m tune.tables`. Every time is modelled; nothing here has run on an NPU."
@@ -76,14 +77,14 @@ def _entries(shapes: Sequence[tuple[int, int]], workloads: Sequence[str] | None)
                 call, search = Call(launches, bucket.form, trial.blocks(), pair), _search(bucket)
                 if bucket.form == BLOCK_OP:
                     finalists[trial.name] = _finalists(call, search)
-                for soc in dict.fromkeys(SOCS.values()):
+                for name, soc in OWN_TABLES.items():
                     times: dict[Candidate, float] = {
                         config: estimate(call, config, soc, cautious=False).modelled_us
                         for config in finalists[trial.name]
                     }
                     winner, *rest = (Result.of(config, times[config]) for config in search.ranked(times))
                     entry = Entry.of(bucket, basis="modelled", note=trial.name, winner=winner, runners_up=tuple(rest))
-                    entries += [(name, entry) for name in SOCS if SOCS[name] == soc]
+                    entries.append((name, entry))
                 print(f"{bucket.shape}: {trial}: {changes(finalists[trial.name][0], search.base)}", flush=True)
     return entries
 

@@ -113,6 +113,16 @@ def test_a_pass_holds_for_one_stack_until_a_trial_fails(npu, monkeypatch):
     assert decide().backend == "triton"
 
 
+@pytest.mark.parametrize("file", ["kernels/attention/plan/union.py", "kernels/indexer/top_k.py", "core/sizes.py"])
+def test_a_change_to_a_kernel_in_any_folder_ends_the_pass(npu, monkeypatch, file):
+    record(decide("triton").config)
+    assert decide().backend == "triton"
+    changed, read = Path(triton_qsa.__file__).parent / file, Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path == changed))
+    restart()
+    assert "it hasn't passed" in decide().reasons["triton"]
+
+
 def test_a_record_that_was_cut_short_costs_no_other(npu):
     journal = Journal(DEVICE, lookup.user_folder())
     journal.add(SHAPE, "decode", Result.of("cann", 1.0))

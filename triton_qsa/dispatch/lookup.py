@@ -23,13 +23,15 @@ VARIABLE = "TRITON_QSA_TABLES"
 DEFAULT = "built-in default"
 SHIPPED = Path(__file__).parent / "tables"
 
-# SoCs whose clocks the model doesn't know get the shipped table of one with as many cores.
+# These SoCs get another's shipped table: one with the same cores and clock, or if we don't know theirs, as many cores.
 SIBLINGS = {
     "Ascend910_9363": "Ascend910_9362",
     "Ascend910_9372": "Ascend910_9362",
     "Ascend910_9381": "Ascend910_9382",
     "Ascend910_9391": "Ascend910_9392",
-    "Ascend910B2C": "Ascend910B2",
+    "Ascend910B1": "Ascend910_9392",
+    "Ascend910B2": "Ascend910_9382",
+    "Ascend910B2C": "Ascend910_9382",
     "Ascend910B3": "Ascend910B4",
     "Ascend910B4-1": "Ascend910B4",
 }
