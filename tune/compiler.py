@@ -12,10 +12,11 @@ import os
 import platform
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton_qsa.core.files import lock, replace_file
 from triton_qsa.core.machine import is_3_2
@@ -29,11 +30,17 @@ RELEASES = {"1.1.0": ("9.0.0", "3.2.1"), "1.2.0": ("9.1.0", "3.2.2"), None: ("9.
 
 _ONLY_OF_3_6 = ("--enable-optimized-metaop", "--link-aicore-bitcode", "--enable-auto-blockify-loop")
 _PLACEHOLDER_TOOL = """#!/bin/sh
+[ "$1" = -print-targets ] && echo hiipu64  # Triton's driver is active if bisheng lists this target.
 while [ $# -gt 0 ]; do
     if [ "$1" = -o ]; then case "$2" in *.so) ;; *) echo placeholder > "$2" ;; esac; fi
     shift
 done
 """
+
+
+def compiles(command: Sequence[Any]) -> bool:
+    """Whether a command of Triton's has AscendNPU-IR compile a kernel. It is: program, source, options, -o, output."""
+    return str(command[0]).endswith("bishengir-compile") and "-o" in command and PRINT_SCHEDULE not in command
 
 
 class Compiler(NamedTuple):

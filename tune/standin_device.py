@@ -19,7 +19,7 @@ from unittest.mock import patch
 import torch
 
 from triton_qsa.core import machine
-from tune.compiler import PRINT_SCHEDULE, installed
+from tune.compiler import compiles, installed
 from tune.schedule.rates import SOCS
 
 GPU = "sm_90"
@@ -121,7 +121,7 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
         known: dict[int, Compiled] = {}
 
         def run(command: Any, **options: Any) -> Any:
-            if not (str(command[0]).endswith("bishengir-compile") and "-o" in command) or PRINT_SCHEDULE in command:
+            if not compiles(command):
                 return real_run(command, **options)
             _program, source, *flags, _, output = command
             deferred.append(partial(installed().schedule, Path(source).read_text(), flags))

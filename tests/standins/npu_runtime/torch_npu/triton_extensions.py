@@ -13,6 +13,7 @@ from triton.backends import backends
 from triton.backends.ascend import driver
 
 from torch_npu._C import CUBE_CORES, state
+from tune.compiler import compiles
 
 _run = subprocess.run
 
@@ -35,7 +36,7 @@ class Launch(NamedTuple):
 
 
 def _compile(command, **options):
-    if not (str(command[0]).endswith("bishengir-compile") and "-o" in command):
+    if not compiles(command):
         return _run(command, **options)
     state.compiled.append(command)
     Path(command[-1]).with_suffix(".o").write_text(json.dumps([command[2:-2], Path(command[1]).read_text()]))
