@@ -15,6 +15,7 @@ from triton_qsa.autotune.runner import Runner
 from triton_qsa.autotune.search import describe
 from triton_qsa.autotune.tasks import Outcome
 from triton_qsa.autotune.trials import Trial
+from triton_qsa.autotune.tuner import declined
 from triton_qsa.backends import BACKENDS, TRITON, is_rival
 from triton_qsa.cli.info import device_or_interpreter, print_stack, unavailable
 from triton_qsa.cli.shapes import chosen_shapes
@@ -48,7 +49,8 @@ def _backend_rows(runner: Runner, trial: Trial, device: torch.device) -> Iterato
     width = TUNABLE[trial.shape.op].width(trial)
     label = [trial.selection, *_label(trial.shape), f"{trial.size[0]} x {width}"]
     config = trial.shape.default_config(runner.stack.device_type)
-    for backend, reason in unavailable(device, trial.shape).items():
+    for backend in BACKENDS:
+        reason = declined(backend, device, trial)
         if _unchecked(backend, reason, runner):
             continue
         if backend == TRITON and not reason and not machine.interpreting():
