@@ -14,11 +14,21 @@ extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
 packages = $(CURDIR)/$(1)/$(shell $(PYTHON) -c "import sys; print('lib/python%d.%d/site-packages' % sys.version_info[:2])")
 
-# What runs again on the lowered kernels.
-LOWERED_TESTS := tests/lowered tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
+PIP := pip install -q --no-compile
+PYTHON_3_10 ?= python3.10
 
-.PHONY: environments check test test-lowered test-lowered-3.6 test-lowered-3.2 test-lowered-950 test-sglang lint
-.PHONY: lower lower-3.2 lower-950 lower-gpu tables
+# One target for each compiler lowers the kernels, and runs what the compiler made. $(1) is the environment.
+910C := Ascend910_9362
+950 := Ascend950PR_9579
+lower = $(1)/bin/python -m tune.lower --soc $(2) --scope $(3)
+lowered = $(1)/bin/python -m pytest -q --soc $(2) $(3)
+SCHEDULED := $(patsubst %,tests/lowered/test_%.py,schedule races on_chip)
+CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
+
+COMPILERS := cann-9.0 cann-9.1 cann-9.3 3.2.0 3.2.0-cann-9.0 950 gpu
+
+.PHONY: environments check test test-compilers test-sglang test-python-3.10 lint sweep sweep-interpreter tables
+.PHONY: $(COMPILERS:%=test-%) $(COMPILERS:%=sweep-%)
 
 check: .venv/ready
 	.venv/bin/triton-qsa check
@@ -26,69 +36,112 @@ check: .venv/ready
 test: .venv/ready
 	.venv/bin/pytest -n 2 --dist loadgroup
 
-test-lowered: test-lowered-3.2 test-lowered-3.6 test-lowered-950
+test-compilers: $(COMPILERS:%=test-%)
 
-test-lowered-3.6: .venv/ready
-	.venv/bin/pytest -q --soc Ascend910_9362 $(LOWERED_TESTS)
+test-cann-9.0 test-cann-9.1: test-%: .venv-%/ready
+	$(call lower,$(<D),$(910C),shipped)
+	$(call lowered,$(<D),$(910C),-vv $(SCHEDULED))
 
-test-lowered-3.2: .venv-3.2/ready
-	.venv-3.2/bin/pytest -q --soc Ascend910_9362 $(LOWERED_TESTS)
+test-cann-9.3: .venv/ready
+	$(call lower,$(<D),$(910C),shipped)
+	$(call lowered,$(<D),$(910C),tests/lowered tests/properties)
 
-test-lowered-950: .venv/ready
-	.venv/bin/pytest -q --soc Ascend950PR_9579 $(LOWERED_TESTS)
+test-3.2.0: .venv-3.2/ready
+	$(call lower,$(<D),$(910C),quick)
+	$(call lowered,$(<D),$(910C),$(SCHEDULED))
+
+test-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
+	$(call lower,$(<D),$(910C),quick)
+
+test-950: .venv/ready
+	$(call lower,$(<D),$(950),quick)
+	$(call lowered,$(<D),$(950),tests/lowered/test_guards.py tests/ops/test_token_op.py)
+
+test-gpu: .venv-gpu/ready
+	$(call lower,$(<D),sm_90,quick)
 
 test-sglang: .venv/ready .venv-sglang/ready
 	.venv/bin/python -m tests.integrations.tiny_models build/tiny-qwen4
 	.venv-sglang/bin/pytest $(SGLANG_TESTS)
 
+test-python-3.10: .venv-python-3.10/ready
+	$(<D)/bin/pytest -q --noconftest tests/test_without_torch.py
+
 lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports
 
-lower: .venv/ready
-	.venv/bin/python -m tune.lower
+# All that is too slow for CI. Run it after a kernel changes.
+sweep: $(COMPILERS:%=sweep-%) sweep-interpreter
 
-lower-3.2: .venv-3.2/ready
-	.venv-3.2/bin/python -m tune.lower
+sweep-cann-9.0 sweep-cann-9.1: sweep-%: .venv-%/ready
+	$(call lower,$(<D),$(910C),all)
+	$(call lowered,$(<D),$(910C),-m sweep $(SCHEDULED))
 
-lower-950: .venv/ready
-	.venv/bin/python -m tune.lower --soc Ascend950PR_9579 --scope shipped
+sweep-cann-9.3: .venv/ready
+	$(call lower,$(<D),$(910C),all)
+	$(call lower,$(<D),Ascend910B4,shipped)
+	$(call lowered,$(<D),$(910C),-m '' tests/lowered $(CONTRACT))
 
-lower-gpu: .venv-gpu/ready
-	.venv-gpu/bin/python -m tune.lower --soc sm_90 --scope shipped
+sweep-3.2.0: .venv-3.2/ready
+	$(call lower,$(<D),$(910C),all)
+	$(call lowered,$(<D),$(910C),-m '' tests/lowered $(CONTRACT))
+
+sweep-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
+	$(call lower,$(<D),$(910C),shipped)
+	$(call lowered,$(<D),$(910C),$(SCHEDULED))
+
+sweep-950: .venv/ready
+	$(call lower,$(<D),$(950),shipped)
+	$(call lowered,$(<D),$(950),tests/lowered $(CONTRACT))
+
+sweep-gpu: .venv-gpu/ready
+	$(call lower,$(<D),sm_90,shipped)
+
+sweep-interpreter: .venv/ready
+	.venv/bin/pytest -q -m sweep
 
 tables: .venv/ready .venv-3.2/ready
 	.venv/bin/python -m tune.tables
 	.venv-3.2/bin/python -m tune.tables
 
-environments: .venv-sglang/ready .venv/ready .venv-3.2/ready .venv-gpu/ready
+environments: .venv-sglang/ready .venv/ready .venv-3.2/ready .venv-gpu/ready .venv-python-3.10/ready
+environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(if $(NPU),--system-site-packages) $(@D)
-	$(if $(NPU),,$(@D)/bin/pip install -q '$(TORCH)')
-	$(@D)/bin/pip install -q -e '.[test,dev]'
-	$(if $(NPU)$(GPU),,$(@D)/bin/pip install -q $(call extra,ascend))
+	$(if $(NPU),,$(@D)/bin/$(PIP) '$(TORCH)')
+	$(@D)/bin/$(PIP) -e '.[test,dev]'
+	$(if $(NPU)$(GPU),,$(@D)/bin/$(PIP) $(call extra,ascend))
 	touch $@
 
 .venv-3.2/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q '$(TORCH)' -e '.[test]'
+	$(@D)/bin/$(PIP) '$(TORCH)' -e '.[test]'
 	$(@D)/bin/pip uninstall -q -y triton
-	$(@D)/bin/pip install -q $(call extra,ascend-3-2)
+	$(@D)/bin/$(PIP) $(call extra,ascend-3-2)
 	touch $@
 
 .venv-gpu/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q '$(TORCH)' triton -e .
+	$(@D)/bin/$(PIP) '$(TORCH)' triton -e .
 	touch $@
 
 .venv-sglang/ready: pyproject.toml $(wildcard $(SGLANG_TESTS)/requirements*.txt)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q '$(TORCH)'
-	$(@D)/bin/pip install -q -e . hypothesis pytest -r $(SGLANG_TESTS)/requirements.txt
-	$(@D)/bin/pip install -q $(call extra,ascend)
-	$(@D)/bin/pip install -q --no-deps -r $(SGLANG_TESTS)/requirements-no-deps.txt
+	$(@D)/bin/$(PIP) '$(TORCH)'
+	$(@D)/bin/$(PIP) -e . hypothesis pytest -r $(SGLANG_TESTS)/requirements.txt
+	$(@D)/bin/$(PIP) $(call extra,ascend)
+	$(@D)/bin/$(PIP) --no-deps -r $(SGLANG_TESTS)/requirements-no-deps.txt
+	touch $@
+
+# It has no torch, which for this Python would bring several GB of CUDA.
+.venv-python-3.10/ready: pyproject.toml
+	$(PYTHON_3_10) -m venv $(@D)
+	$(@D)/bin/$(PIP) pytest $(filter-out "torch%,$(call extra,dependencies))
+	$(@D)/bin/$(PIP) --no-deps -e .
 	touch $@
 
 # Each of these has its own AscendNPU-IR, and sees the packages of the environment that it is made from.
@@ -98,6 +151,6 @@ environments: .venv-sglang/ready .venv/ready .venv-3.2/ready .venv-gpu/ready
 .venv-cann-9.1/ready: NPU_IR := 1.2.0
 .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --ignore-installed ascendnpu-ir==$(NPU_IR)
+	$(@D)/bin/$(PIP) --ignore-installed ascendnpu-ir==$(NPU_IR)
 	echo 'import site; site.addsitedir("$(call packages,$(<D))")' > '$(call packages,$(@D))/base.pth'
 	touch $@

@@ -43,6 +43,14 @@ def pytest_configure(config):
         os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
 
 
+def pytest_itemcollected(item):
+    """Random calls of Ascend's kernels run far faster with `--soc`, so the interpreter gets them only in the sweep."""
+    interpreted = DEVICE.type == "cpu" and not item.config.option.soc
+    others = any(item.get_closest_marker(mark) for mark in ("not_ascend", "no_kernel"))
+    if interpreted and item.path.parent.name == "properties" and not others:
+        item.add_marker("sweep")
+
+
 def pytest_runtest_setup(item):
     soc = item.config.option.soc
     for mark, lacking, reason in (

@@ -4,12 +4,13 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from triton_qsa.core import __version__ as __version__
+
 if TYPE_CHECKING:
     from triton_qsa.ops.attention import block_sparse_attention, explain, sparse_attention, warmup
     from triton_qsa.ops.merge import merge_attention
     from triton_qsa.ops.select import explain_indexer, select_blocks, select_paged_blocks, warmup_indexer
 
-__version__ = "0.1.0"
 __all__ = [
     "block_sparse_attention",
     "explain",

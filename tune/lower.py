@@ -73,7 +73,7 @@ def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
         yield from warm(AttentionShape(group, 1), index_types=index_types, top_ks=SORT_SIZES)
 
 
-def scorings(soc: str, scope: str) -> Iterator[tuple[IndexerCall, KernelConfig]]:
+def selections(soc: str, scope: str) -> Iterator[tuple[IndexerCall, KernelConfig]]:
     """A sample of the indexer's specialisations."""
     device_type = "cuda" if soc == GPU else "npu"
     usual = IndexerShape(4, 1, 128)
@@ -87,7 +87,8 @@ def scorings(soc: str, scope: str) -> Iterator[tuple[IndexerCall, KernelConfig]]
     yield from warm()
     if scope == "quick":
         return
-    yield from warm(replace(usual, dim=256), top_k=2048)
+    largest = list(warm(replace(usual, dim=256), top_k=2048))
+    yield from largest if scope == "all" else largest[-2:]
     if scope == "all":
         yield from islice(warm(replace(usual, dim=64, dtype="float16"), index_type=torch.int64, top_k=1024), 1, 2)
         for changes in variants(usual, singly=True):
@@ -143,7 +144,7 @@ def lower(soc: str, scope: str) -> tuple[int, int]:
         from triton_qsa.kernels.indexer.launch import select
 
         launchers: dict[type, Any] = {AttentionCall: attend, IndexerCall: select}
-        for inputs, config in chain(scorings(soc, scope), calls(soc, scope)):
+        for inputs, config in chain(selections(soc, scope), calls(soc, scope)):
             launchers[type(inputs)](inputs, config)
             for launch in launches:
                 name = f"{launch.kernel.__name__:17} {_describe(launch):60}"

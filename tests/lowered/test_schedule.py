@@ -1,7 +1,5 @@
 """The scheduled IR of every kernel gives the right result, and passes every check of `tune.schedule.verify`."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -19,8 +17,14 @@ from tune.schedule.core import Core
 from tune.variants import variants
 
 pytestmark = pytest.mark.usefixtures("scheduled")
-SWEEP = bool(os.environ.get("SWEEP"))  # `make sweep` sets it.
 INDEXER = IndexerShape(4, 1, 128)
+
+
+def tuned(shape):
+    """Every value that the tuner may try, several at a time. The sweep also has each on its own."""
+    together = variants(shape, singly=False)
+    alone = (changes for changes in variants(shape, singly=True) if changes not in together)
+    return [*together, *(pytest.param(changes, marks=pytest.mark.sweep) for changes in alone)]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +62,7 @@ def test_no_nan_of_ours_reaches_the_cube(triton_run, configure, path):
     triton_run.slots(q, k, v, indices(slots), path="ttr" if path == "tile" else path)
 
 
-@pytest.mark.parametrize("changes", [*variants(AttentionShape(12, 1), SWEEP), {"unit_flag": True}], ids=str)
+@pytest.mark.parametrize("changes", [*tuned(AttentionShape(12, 1)), {"unit_flag": True}], ids=str)
 def test_attention_as_the_tuner_may_configure_it(triton_run, configure, cores, changes):
     """Tiles that are gathered and read in place, whose last segments have one step, two and more."""
     configure(**changes | {"max_share": 1.0})  # A lower one only sends more to the row path.
@@ -110,7 +114,7 @@ def test_the_indexer(cores, paged, core_count, top_k):
 
 
 @pytest.mark.usefixtures("spare_core")
-@pytest.mark.parametrize("changes", variants(INDEXER, SWEEP), ids=str)
+@pytest.mark.parametrize("changes", tuned(INDEXER), ids=str)
 def test_the_indexer_as_the_tuner_may_configure_it(cores, changes):
     """The last step has 200 of 256 keys, 72 of 128, or 8 of 64."""
     cores(1)

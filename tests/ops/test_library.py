@@ -80,6 +80,23 @@ print(sorted({"triton", "torch_npu", "sglang", "transformers"} & set(sys.modules
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
 
 
+def test_a_served_call_imports_nothing_of_the_tuner_the_benchmark_or_the_commands():
+    """import-linter holds the layers too, but can't see a module that is imported by its name."""
+    program = """
+import sys, torch, triton_qsa
+from triton_qsa.core.machine import default_device
+from triton_qsa.integrations.sglang import policy, recorder
+x = torch.zeros(1, 1, 64, dtype=torch.bfloat16, device=default_device())
+index = x[0, :, 0].int()
+for backend in "auto", "triton":
+    triton_qsa.sparse_attention(x, x, x, index[None], backend=backend)
+    triton_qsa.select_blocks(x, x, index, index, backend=backend)
+print(*sorted({name.split(".")[1] for name in sys.modules if name.startswith("triton_qsa.")}))
+"""
+    layers = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert layers == ["backends", "core", "dispatch", "integrations", "kernels", "ops"]
+
+
 def test_traces_with_sizes_that_have_no_bound():
     class Layer(torch.nn.Module):
         def forward(self, q, cache, slots, live):
@@ -127,7 +144,7 @@ def test_importing_after_torch_registers_the_ops_and_loads_nothing_else(tmp_path
 import sys, torch
 before = set(sys.modules)
 import triton_qsa
-assert set(sys.modules) - before == {"triton_qsa", "triton_qsa.ops", "triton_qsa.ops.library"}
+assert set(sys.modules) - before == {"triton_qsa", "triton_qsa.core", "triton_qsa.ops", "triton_qsa.ops.library"}
 arguments, expected = torch.load(f"{sys.argv[1]}/call.pt")
 torch.testing.assert_close(torch.export.load(f"{sys.argv[1]}/program.pt2").module()(*arguments), expected)
 """

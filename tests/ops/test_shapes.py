@@ -6,13 +6,15 @@ import torch
 from tests.support import batch, every_other
 from triton_qsa.core.attention.op import SHIPPED_SHAPES
 
+OTHER_SHAPES = [pytest.param(own, marks=pytest.mark.sweep) for own in SHIPPED_SHAPES if own not in ((24, 2), (3, 1))]
+
 
 @pytest.mark.parametrize("heads", SHIPPED_SHAPES, ids=str)
 def test_shipped_shape_with_one_row(run, heads):
     run.both(batch((301, 1), heads=heads, dim=256), path="tile")
 
 
-@pytest.mark.parametrize("heads", SHIPPED_SHAPES, ids=str)
+@pytest.mark.parametrize("heads", [(24, 2), (3, 1), *OTHER_SHAPES], ids=str)
 def test_shipped_shape_with_257_rows(run, heads):
     run.blocks(batch((40, 257), heads=heads, dim=256, top_k=7), path="tile")
 

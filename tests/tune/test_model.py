@@ -63,6 +63,7 @@ def test_models_each_window_of_a_file(tmp_path):
 
 
 @pytest.mark.skipif(not list(metadata.distributions(name="triton-ascend")), reason="needs triton-ascend")
+@pytest.mark.sweep
 def test_regenerating_a_shipped_entry_gives_its_winner(tmp_path):
     options = "--heads", "12,1", "--workload", "decode", "--folder", str(tmp_path)
     subprocess.check_call([sys.executable, "-m", "tune.tables", *options])
@@ -70,10 +71,6 @@ def test_regenerating_a_shipped_entry_gives_its_winner(tmp_path):
     assert [path.name for path in made] == sorted(path.name for path in lookup.SHIPPED.glob("*-triton3.6.json"))
     for path in made:
         shipped, entries = table.read(lookup.SHIPPED / path.name), table.read(path).entries
-        assert (
-            [(e.basis, e.winner.config) for e in entries]
-            == [
-                ("untuned" if "950" in path.name else "modelled", shipped.nearest(e.key).winner.config) for e in entries
-            ]
-            != []
-        )
+        basis = "untuned" if "950" in path.name else "modelled"
+        expected = [(basis, shipped.nearest(entry.bucket).winner.config) for entry in entries]
+        assert [(entry.basis, entry.winner.config) for entry in entries] == expected != []

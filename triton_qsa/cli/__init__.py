@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from triton_qsa import __version__
 from triton_qsa.cli.options import (
     add_inputs,
     add_model,
@@ -17,6 +16,7 @@ from triton_qsa.cli.options import (
     selections_file,
 )
 from triton_qsa.cli.streams import outliving_readers
+from triton_qsa.core import __version__
 
 INTERRUPTED = 130
 

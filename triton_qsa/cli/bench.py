@@ -77,7 +77,7 @@ def _records(options: Namespace, shapes: list[Shape], top_k: int, device: torch.
 def _print(records: list[dict[str, Any]]) -> None:
     table = Table("workload", "heads", "contender", *(title for title, _ in COLUMNS.values()), box=None)
     for record in (record for record in records if "p50_us" in record):
-        figures = ("-" if record[key] is None else format(record[key], style) for key, (_, style) in COLUMNS.items())
+        figures = ("-" if record[name] is None else format(record[name], style) for name, (_, style) in COLUMNS.items())
         table.add_row(Text(record["workload"]), record["shape"], record["contender"], *figures)
     Console(width=160).print(table)
     for kind in ("skipped", "failed"):

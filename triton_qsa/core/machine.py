@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from triton_qsa import __version__
+from triton_qsa.core import __version__
 
 CPU = "CPU"
 INTERPRETER = "interpreter"  # Stands for the device, whichever it is, when Triton's interpreter runs the kernels.

@@ -181,7 +181,7 @@ class Core:
 
     def sync_block_wait(self, flag: list[int], text: str) -> Iterator[None]:
         awaited = [(peer, self.name, flag[0]) for peer in PEERS[self.name]]
-        while not all(self.flags[key] for key in awaited):
+        while not all(self.flags[flag] for flag in awaited):
             yield
         self.flags.subtract(awaited)
         self.note("await", awaited)

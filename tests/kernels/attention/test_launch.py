@@ -9,11 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
-from tests.support import batch
+from tests.support import batch, indices
 from triton_qsa import block_sparse_attention
+from triton_qsa.autotune.attention import Attention
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
 from triton_qsa.core.attention.config import default_config
-from triton_qsa.core.attention.op import SHIPPED_SHAPES
+from triton_qsa.core.attention.op import SHIPPED_SHAPES, AttentionShape
 from triton_qsa.kernels.attention import launch
 from triton_qsa.kernels.attention.tiling import tiling
 from triton_qsa.kernels.common import target
@@ -122,6 +123,16 @@ def test_each_tunable_size_gives_the_right_result(
     configure(segment=segment, queries=queries, max_context=max_context)
     cores(core_count)
     triton_run.blocks(batch((1300, 10), (20, 2), heads=(12, 1), top_k=100), path="tile")
+
+
+@pytest.mark.parametrize("max_share", Attention().axes(AttentionShape(12, 1).buckets()[0], "npu")["max_share"])
+def test_each_tunable_share_sends_only_larger_unions_to_the_row_path(triton_run, configure, cores, max_share):
+    """The rows of the first tile all select the same blocks, and those of the second share none."""
+    configure(max_share=max_share)
+    cores(1)
+    b = batch((900, 20), heads=(12, 1))
+    b.block_indices[:10], b.block_indices[10:] = b.block_indices[0].clone(), indices(range(80)).view(10, 8)
+    triton_run.blocks(b, path="tile" if max_share == 1 else "t" * 10 + "r" * 10)
 
 
 def test_compiling_only_runs_nothing():

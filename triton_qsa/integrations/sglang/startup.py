@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 
-from triton_qsa import __version__
-from triton_qsa.core import machine
+from triton_qsa.core import __version__, machine
 from triton_qsa.core.attention.op import rank_heads
 from triton_qsa.core.log import log_once
 from triton_qsa.dispatch import choice, lookup
