@@ -49,7 +49,7 @@ class Compiler(NamedTuple):
 
     @property
     def hybrid(self) -> bool:
-        return self.npu_ir is not None and not is_3_2(self.front_end)
+        return is_3_2(RELEASES[self.npu_ir][1]) and not is_3_2(self.front_end)
 
     @property
     def triton(self) -> str:

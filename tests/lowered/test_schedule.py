@@ -72,6 +72,14 @@ def test_attention_as_the_tuner_may_configure_it(triton_run, configure, cores, c
     triton_run.blocks(b, path="tile")
 
 
+@pytest.mark.parametrize(("group", "queries"), [(6, 21), (3, 31), (3, 16)])
+def test_the_tuners_tiles_for_smaller_groups(triton_run, configure, cores, group, queries):
+    """Past 16 queries, the masks and the plan's merge have twice the lanes."""
+    configure(queries=queries)
+    cores(1)
+    triton_run.blocks(batch((3000, queries), (300, queries), heads=(group, 1), dim=256, top_k=100), path="tile")
+
+
 @pytest.fixture
 def spare_core(monkeypatch):
     """triton-ascend 3.2.0 has the second vector core repeat the first's code, with its stores switched off.

@@ -22,6 +22,7 @@ from triton_qsa.bench.workloads import chosen_inputs, mean_context
 from triton_qsa.cli.info import print_stack
 from triton_qsa.cli.shapes import chosen_shapes
 from triton_qsa.core import machine
+from triton_qsa.core.indexer.op import INDEXER
 from triton_qsa.core.op import Shape
 
 CPU_ROWS = 32
@@ -68,7 +69,7 @@ def _records(options: Namespace, shapes: list[Shape], top_k: int, device: torch.
             for record in _contest(shape.op, inputs, options.runs):
                 if "skipped" not in record:
                     progress.print(f"  {record['contender']}:", record.get("failed") or f"{record['p50_us']:.0f} us")
-                if timed_ops == set(SUITES) and record["contender"] == "triton block op" and "p50_us" in record:
+                if INDEXER in timed_ops and record["contender"] == "triton block op" and "p50_us" in record:
                     assert isinstance(inputs, AttentionInputs)  # A whole layer shows its planning apart.
                     record["planning_us"] = planning_us(inputs, options.runs)
                 yield case | size | record
