@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tests.support import DEVICE, batch, restart
+from tests.support import DEVICE, batch, change, restart
 from triton_qsa import explain, select_blocks, sparse_attention
 from triton_qsa.autotune.attention import Attention
 from triton_qsa.autotune.trials import TINY_WORKLOADS, Trial
@@ -40,6 +40,15 @@ def test_it_serves_by_name_or_says_why_not():
     rows = torch.zeros(2, dtype=torch.int32, device=DEVICE)
     with pytest.raises(RuntimeError, match="it has attention only"):
         select_blocks(inputs[0], inputs[1][0], rows, rows, backend="new")
+
+
+def test_what_it_declares_decides_on_graphs_and_batch_invariance(monkeypatch):
+    inputs = batch((70, 2)).as_slots()
+    assert "doesn't promise" in explain(*inputs, batch_invariant=True).reasons["new"]
+    change(monkeypatch, "new", batch_invariant=True, syncs_for="sorting")
+    assert explain(*inputs, backend="new", batch_invariant=True).backend == "new"
+    monkeypatch.setattr("triton_qsa.core.machine.capturing", lambda _: True)
+    assert "sorting needs a sync with the host" in explain(*inputs).reasons["new"]
 
 
 def test_check_and_bench_cover_it(monkeypatch, capsys):

@@ -61,7 +61,7 @@ def test_the_dtypes_are_those_that_sglang_calls(chosen, tmp_path, config, option
         (QSA, "3", "24 query heads and 2 KV heads can't be split over 3 ranks"),
         ({"indexer_n_heads": 4, "num_attention_heads": 24}, "1", "missing required field `num_key_value_heads`"),
         (QSA | {"indexer_head_dim": None}, "1", "missing required field `indexer_head_dim`"),
-        (QSA | {"indexer_compress_ratio": 8}, "1", "indexer_compress_ratio"),
+        (QSA | {"indexer_compress_ratio": 8}, "1", "indexer_compress_ratio of 8, and the kernels need 4"),
         (QSA | {"head_dim": 96}, "1", "the head dimension is 96"),
         ([], "1", "is not the config.json of a QSA model"),
     ],

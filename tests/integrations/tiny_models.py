@@ -49,7 +49,7 @@ def tiny_model(family, vision=False, **changes):
     torch.manual_seed(0)
     text = TEXT | FAMILIES[family] | changes
     if vision:
-        config = getattr(transformers, f"{family}KernelConfig")(text_config=text, vision_config=VISION)
+        config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=VISION)
     else:
         config = getattr(transformers, f"{family}TextConfig")(**text)
     model = getattr(transformers, family + ("ForConditionalGeneration" if vision else "ForCausalLM"))(config)

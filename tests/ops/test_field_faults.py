@@ -1,6 +1,6 @@
 """Kinds of fault that users of other sparse attention kernels have reported.
 
-Those that concern launching and compiling are in kernels/test_launch.py and lowered/test_warmup.py.
+Those that concern launching and compiling are in kernels/attention/test_launch.py and lowered/test_warmup.py.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Ten times the rows and the pool, the limits, and calls that overlap. kernels/test_launch.py has Triton's scratch."""
+"""Ten times the rows and the pool, the limits, and calls that overlap. tests/kernels has Triton's workspace."""
 
 import gc
 import re
@@ -24,7 +24,7 @@ def copies(count):
 
 
 @pytest.mark.parametrize(("backend", "config"), [("torch", TorchConfig(2**15)), ("cann", CannConfig(35 * 24))])
-def test_ten_times_the_requests_take_ten_times_the_work_in_the_same_scratch(cann_calls, backend, config):
+def test_ten_times_the_requests_take_ten_times_the_work_in_the_same_workspace(cann_calls, backend, config):
     sizes = []
     for b in copies(2), copies(20):
         with Allocations() as allocations:
@@ -34,7 +34,7 @@ def test_ten_times_the_requests_take_ten_times_the_work_in_the_same_scratch(cann
     assert sum(sizes[1]) == pytest.approx(10 * sum(sizes[0]), rel=0.1)
 
 
-def test_canns_scratch_does_not_grow_with_rows_of_many_heads(cann_calls):
+def test_canns_workspace_does_not_grow_with_rows_of_many_heads(cann_calls):
     b = batch((20, 64), heads=(32, 1), top_k=1)
     with Allocations() as allocations:
         BACKENDS["cann"].ops["attention"](
@@ -117,13 +117,13 @@ def test_threads_get_their_own_results(run):
             assert reference.mismatch(result, reference.attention(*b[:3], b.as_slots()[3].tolist())) is None
 
 
-def test_no_scratch_outlives_its_call(triton_run, monkeypatch):
+def test_no_workspace_outlives_its_call(triton_run, monkeypatch):
     """So no thread, stream or device can share it: torch's allocator keeps a stream's memory to that stream."""
-    scratch, new_empty = [], torch.Tensor.new_empty
+    workspace, new_empty = [], torch.Tensor.new_empty
 
     def watched(*args, **options):
         x = new_empty(*args, **options)
-        scratch[-1].append(weakref.ref(x))
+        workspace[-1].append(weakref.ref(x))
         return x
 
     b = batch((3000, 2), top_k=200)
@@ -133,9 +133,9 @@ def test_no_scratch_outlives_its_call(triton_run, monkeypatch):
     ]
     monkeypatch.setattr(torch.Tensor, "new_empty", watched)
     for call in calls * 2:
-        scratch.append([])
+        workspace.append([])
         call()
     gc.collect()
-    assert len(scratch[2]) == len(scratch[0]) > 10
-    assert len(scratch[3]) == len(scratch[1]) > 5
-    assert not any(alive() is not None for each in scratch for alive in each)
+    assert len(workspace[2]) == len(workspace[0]) > 10
+    assert len(workspace[3]) == len(workspace[1]) > 5
+    assert not any(alive() is not None for each in workspace for alive in each)

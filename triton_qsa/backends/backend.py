@@ -25,7 +25,8 @@ class Backend:
     device_types: tuple[str, ...] = ("npu", "cuda", "cpu")
     elsewhere: str = "it isn't made for {device}"
 
-    capturable: bool = True  # Whether it can run while a graph is captured.
+    syncs_for: str | None = None  # What it needs a sync with the host for, if anything. No graph can capture that.
+    batch_invariant: bool = False  # Whether it can make a row's bits independent of the other rows.
     label: str = ""  # What the benchmark calls it, if not its name.
 
     @property
@@ -34,4 +35,12 @@ class Backend:
 
     def decline(self, case: Case) -> str | None:
         """Why it can't serve such calls, or None."""
-        return self.limits(case) if case.shape.op in self.ops else f"it {self.scope}"
+        if case.shape.op not in self.ops:
+            return f"it {self.scope}"
+        if reason := self.limits(case):
+            return reason
+        if case.capturing and self.syncs_for:
+            return f"a graph is being captured, and {self.syncs_for} needs a sync with the host"
+        if case.batch_invariant and not self.batch_invariant:
+            return "the op doesn't promise that a row's bits are independent of the other rows"
+        return None

@@ -38,10 +38,6 @@ def _limits(case: Case) -> str | None:
         return "this torch_npu has no npu_sparse_flash_attention; torch-npu 2.10 does"
     if hasattr(torch, "npu") and case.device.type != "npu":
         return NEEDS_NPU.format(device=case.device)
-    if case.capturing:
-        return "a graph is being captured, and packing the cache needs a sync with the host"
-    if case.batch_invariant:
-        return "the op doesn't promise that a row's bits are independent of the other rows"
     if case.shape.dim > HALF:
         return f"the head dimension is {case.shape.dim}, and the op has room for {HALF}"
     if case.shape.group > MAX_GROUP:
@@ -126,6 +122,6 @@ BACKEND = Backend(
     limits=_limits,
     device_types=("npu",),
     elsewhere=NEEDS_NPU,
-    capturable=False,
+    syncs_for="packing the cache",
     label="packed CANN",
 )

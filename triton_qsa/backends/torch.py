@@ -164,4 +164,4 @@ def _dense_float(x: Tensor) -> Tensor:
     return x.to(torch.float32, memory_format=torch.contiguous_format)
 
 
-BACKEND = Backend(name="torch", ops={ATTENTION: attend, INDEXER: select}, config=TorchConfig())
+BACKEND = Backend(name="torch", ops={ATTENTION: attend, INDEXER: select}, config=TorchConfig(), batch_invariant=True)

@@ -144,4 +144,5 @@ BACKEND = Backend(
     limits=_limits,
     device_types=("npu", "cuda"),
     elsewhere="here it only runs in Triton's interpreter, which is slow",
+    batch_invariant=True,
 )

@@ -38,10 +38,10 @@ def _label(shape: Shape) -> list[str]:
     return [shape.label, "bf16" if shape.dtype == "bfloat16" else "fp16"]
 
 
-def _unchecked(backend: str, reason: str | None, runner: Runner) -> str | None:
+def _unchecked(backend: str, reason: str | None, device: torch.device) -> str | None:
     """Why a rival is left out here, given why it declines. That is no failure."""
-    if is_rival(backend) and runner.stack.device_type not in BACKENDS[backend].device_types:
-        return reason or BACKENDS[backend].elsewhere.format(device=runner.stack.device)
+    if is_rival(backend) and machine.stack(device).device_type not in BACKENDS[backend].device_types:
+        return reason or BACKENDS[backend].elsewhere.format(device=device)
     return reason if is_rival(backend) else None
 
 
@@ -51,7 +51,7 @@ def _backend_rows(runner: Runner, trial: Trial, device: torch.device) -> Iterato
     config = trial.shape.default_config(runner.stack.device_type)
     for backend in BACKENDS:
         reason = declined(backend, device, trial)
-        if _unchecked(backend, reason, runner):
+        if _unchecked(backend, reason, device):
             continue
         if backend == TRITON and not reason and not machine.interpreting():
             reason = runner.compile(trial.shape, [config], SORT_SIZES[:1]).get(config)
@@ -114,7 +114,7 @@ def run(options: Namespace) -> int:
             rows += more
 
     for backend, reason in reasons.items():
-        if shapes[0].op in BACKENDS[backend].ops and (why := _unchecked(backend, reason, runner)):
+        if shapes[0].op in BACKENDS[backend].ops and (why := _unchecked(backend, reason, device)):
             print(f"Not checked: {backend} ({why})")
     faults = [f"FAIL {' '.join(cells[:5])}: {fault}" for cells, fault in rows if fault]
     print(*faults, f"{len(faults)} of the checks failed." if faults else f"All {len(rows)} checks passed.", sep="\n")

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
@@ -27,7 +27,7 @@ class TextConfig(msgspec.Struct):
     indexer_head_dim: Positive
     head_dim: Positive = 256
     indexer_budget: Positive = 2048
-    indexer_compress_ratio: Literal[4] = 4  # The tokens in a block.
+    indexer_compress_ratio: Positive = BLOCK_SIZE  # The tokens in a block.
     dtype: str = "bfloat16"
 
 
@@ -67,8 +67,10 @@ def read_model(model: str | Path, tp: int, dim: int | None = None, dtype: str | 
         if "indexer_n_heads" not in text:  # This is how SGLang tells.
             raise ValueError("it has no indexer_n_heads")
         config = msgspec.convert(text, TextConfig, strict=False)  # SGLang takes 4.0 and "4" too.
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not the {CONFIG} of a QSA model: {error}") from None
+    if (tokens := config.indexer_compress_ratio) != BLOCK_SIZE:
+        raise ValueError(f"{path} has an indexer_compress_ratio of {tokens}, and the kernels need {BLOCK_SIZE}")
     dtype = dtype or ("bfloat16" if config.dtype == "bfloat16" else "float16")  # SGLang serves FP32 weights in FP16.
     heads = rank_heads(config.num_attention_heads, config.num_key_value_heads, tp)
     indexer = IndexerShape(config.indexer_n_heads, 1, config.indexer_head_dim, INDEXER_DTYPE)  # Never split.

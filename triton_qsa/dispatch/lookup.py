@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from platformdirs import user_cache_path
 
-from triton_qsa.backends import BACKENDS, TORCH, TRITON
+from triton_qsa.backends import BACKENDS, TRITON
 from triton_qsa.core.config import KernelConfig
 from triton_qsa.core.files import lock
 from triton_qsa.core.log import logger
@@ -182,8 +182,8 @@ def distinct_buckets(shape: Shape, stack: Stack, folder: Path | None) -> list[Bu
 
 def batch_invariant_suggestions(shape: Shape, stack: Stack) -> list[Suggestion]:
     """No table has a say, as its choice would depend on the size of the batch."""
-    config = shape.invariant_config(stack.device_type)
-    return [Suggestion(candidate, "batch-invariant default") for candidate in (config, TORCH) if candidate]
+    candidates = (shape.invariant_config(stack.device_type) if name == TRITON else name for name in BACKENDS)
+    return [Suggestion(candidate, "batch-invariant default") for candidate in candidates if candidate]
 
 
 def first_config(bucket: Bucket, stack: Stack) -> KernelConfig:

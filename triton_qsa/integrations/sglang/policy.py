@@ -62,7 +62,7 @@ def takes(case: Case, part: str, backend: str, folded: bool) -> bool:
             stays(calls, reason)
         return not reason
     named = BACKENDS.get(choice.wanted(backend))
-    if case.capturing and named and not named.capturable:
+    if case.capturing and named and named.syncs_for:
         stays(calls, f"{choice.VARIABLE} is {named.name}, which can't serve a graph")
         return False
     decision = choice.decide(case, backend)

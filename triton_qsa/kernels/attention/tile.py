@@ -112,20 +112,20 @@ def tile_kernel(
                     masks = bias + old * LANES * SEGMENT
                     if in_place:
                         qk(target, queries, one_hot, masks, blocks, k_cache + head * k_head_stride, entries + at,
-                              page_size, k_page_gap, k_slot_stride, k_dim_stride, ROWS, LANES, SEGMENT, DIM)
+                           page_size, k_page_gap, k_slot_stride, k_dim_stride, ROWS, LANES, SEGMENT, DIM)
                     else:
                         qk(target, queries, one_hot, masks, blocks, packed_k + old * SEGMENT * DIM,
-                              None, 0, 0, 0, 0, ROWS, LANES, SEGMENT, DIM)
+                           None, 0, 0, 0, 0, ROWS, LANES, SEGMENT, DIM)
 
                 head, at, blocks, in_place = _locate(to_pv, lengths, paged, kv_heads, segments, SEGMENT)
                 if blocks > 0:
                     if in_place:
                         pv(partial + new * ROWS * DIM, weights + old * ROWS * SEGMENT, blocks,
-                            v_cache + head * v_head_stride, entries + at,
-                            page_size, v_page_gap, v_slot_stride, v_dim_stride, ROWS, SEGMENT, DIM)
+                           v_cache + head * v_head_stride, entries + at,
+                           page_size, v_page_gap, v_slot_stride, v_dim_stride, ROWS, SEGMENT, DIM)
                     else:
                         pv(partial + new * ROWS * DIM, weights + old * ROWS * SEGMENT, blocks,
-                            packed_v + old * SEGMENT * DIM, None, 0, 0, 0, 0, ROWS, SEGMENT, DIM)
+                           packed_v + old * SEGMENT * DIM, None, 0, 0, 0, 0, ROWS, SEGMENT, DIM)
 
                 k_head, k_at, k_blocks, k_in_place = _locate(to_gather, lengths, paged, kv_heads, segments, SEGMENT)
                 v_head, v_at, v_blocks, v_in_place = _locate(to_softmax, lengths, paged, kv_heads, segments, SEGMENT)
@@ -141,8 +141,8 @@ def tile_kernel(
                         expand_masks(bias + new * LANES * SEGMENT, k_entries, k_members, query_bits, part, SEGMENT)
                     if v_blocks > 0:
                         softmax(weights + new * ROWS * SEGMENT, stats + beat % 4 * 3 * ROWS,
-                              scores + old * ROWS * SEGMENT, earlier_stats,
-                              part, v_blocks, softmax_age == 0, scale, ROWS, SEGMENT)
+                                scores + old * ROWS * SEGMENT, earlier_stats,
+                                part, v_blocks, softmax_age == 0, scale, ROWS, SEGMENT)
                     if (k_blocks * BLOCK_SIZE > part * STEP) & ~k_in_place:
                         gather_blocks(packed_k + new * SEGMENT * DIM, k_cache + k_head * k_head_stride,
                                       entries + k_at, part, page_size, k_page_gap, k_slot_stride, k_dim_stride, DIM)

@@ -5,7 +5,7 @@ token op. Its code is `token * 32 + FIRST_CODE`, and the low five bits are left 
 fp32, every code is a positive normal number, and these order as their bits do. So the chip's float sort handles
 31-bit codes exactly.
 
-    codes    [rows, BLOCKS]  Ascending, as fp32.
+    codes   [rows, BLOCKS]  Ascending, as fp32.
     counts  [rows]          How many of them are in use.
     tails   [rows]          The slot of the last token of the row's causal tail, or -1.
 
