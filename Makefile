@@ -14,7 +14,9 @@ extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
 packages = $(CURDIR)/$(1)/$(shell $(PYTHON) -c "import sys; print('lib/python%d.%d/site-packages' % sys.version_info[:2])")
 
+# Python compiles only the modules that get used, which saves minutes. It must be allowed to keep what it compiled.
 PIP := pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 PYTHON_3_10 ?= python3.10
 
 # One target for each compiler lowers the kernels, and runs what the compiler made. $(1) is the environment.
@@ -52,6 +54,7 @@ test-3.2.0: .venv-3.2/ready
 
 test-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
 	$(call lower,$(<D),$(910C),quick)
+	$(call lowered,$(<D),$(910C),tests/lowered/test_schedule.py::test_attention)
 
 test-950: .venv/ready
 	$(call lower,$(<D),$(950),quick)

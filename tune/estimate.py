@@ -64,7 +64,7 @@ class Call:
         slots = self.blocks.slots(rows, PAGE_SIZE, self.pages).int()  # type: ignore[arg-type]
         return scatter(slots, self.pages * PAGE_SIZE) if self.scattered else slots
 
-    def problem(self, rows: Tensor, device: str) -> AttentionCall:
+    def arguments(self, rows: Tensor, device: str) -> AttentionCall:
         """Q, K and V are zero, as no branch depends on a finite value."""
         q = torch.zeros(len(rows), self.heads[0], DIM, dtype=torch.bfloat16, device=device)
         cache = torch.zeros(1, PAGE_SIZE, self.heads[1], DIM, dtype=torch.bfloat16, device=device)
@@ -105,13 +105,13 @@ def _sample(unions: Tensor, count: int) -> Tensor:
     ).sort()[0]
 
 
-def _record(call: Call, problem: AttentionCall, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor]:
+def _record(call: Call, arguments: AttentionCall, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor]:
     """The call's launches, and the flags that will say where the tile path served."""
     from triton_qsa.kernels.attention.launch import attend
 
     call.launches.clear()
     with patch("triton_qsa.kernels.common.target.cores", return_value=cores):
-        done = attend(problem, config)[2]
+        done = attend(arguments, config)[2]
     return checked(call.launches), done
 
 
@@ -130,7 +130,7 @@ def _walk(
     rows = torch.arange(len(call.blocks.indices))
     rows = rows if tiles is None else rows[torch.isin(rows // sizes.queries, torch.tensor(tiles))]
     with patch("triton_qsa.kernels.attention.launch.tiling", return_value=sizes):
-        launches, done = _record(call, call.problem(rows, "cpu"), config, cores)
+        launches, done = _record(call, call.arguments(rows, "cpu"), config, cores)
     runs = {launch.kernel: (_jobs(launch), execute(launch)) for launch in launches}
     return runs, float(done.float().mean())
 
@@ -154,7 +154,7 @@ def misses(launch: Launch, programs: list[list[Core]], scale: float, pool_bytes:
 def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, cautious: bool = True) -> Estimate:
     """Without `cautious`, `slow_copy_us` is left out. The 910B's and the 910C's cores are alike, so any SoC will do."""
     rows = torch.arange(len(call.blocks.indices))
-    whole, _ = _record(call, call.problem(rows, "meta"), config, soc.cube_cores)
+    whole, _ = _record(call, call.arguments(rows, "meta"), config, soc.cube_cores)
     group, top_k = call.heads[0] // call.heads[1], call.blocks.indices.shape[1]
     sizes = tiling(config, len(rows), group, call.heads[1], DIM, torch.bfloat16, top_k, soc.cube_cores)
     is_sample = sizes.splits == 1

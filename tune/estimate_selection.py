@@ -17,7 +17,7 @@ from tune.standin_device import Launch
 SAMPLED_SEGMENTS = 48  # Of the slowest program's tiles. It is always given one whole.
 
 
-def _scoring(inputs: IndexBatch, rows: torch.Tensor) -> IndexerCall:
+def _call(inputs: IndexBatch, rows: torch.Tensor) -> IndexerCall:
     if inputs.is_paged:
         q, cache, table, firsts, lasts = inputs.paged
         return IndexerCall(q[rows], cache.squeeze(2), table, firsts[rows], lasts[rows], inputs.top_k)
@@ -29,14 +29,14 @@ def estimate_selection(launches: list[Launch], inputs: IndexBatch, config: Selec
     """The program with the most segments is walked, on real scores, since the search's work depends on them."""
     from triton_qsa.kernels.indexer import launch as launcher
 
-    def record(scoring: IndexerCall, sizes: Any) -> list[Launch]:
+    def record(call: IndexerCall, sizes: Any) -> list[Launch]:
         launches.clear()
         with patch.object(launcher, "layout", return_value=sizes):
-            launcher.select(scoring, config)
+            launcher.select(call, config)
         return checked(launches)
 
     rows = torch.arange(len(inputs.packed[0]))
-    whole = _scoring(inputs, rows)
+    whole = _call(inputs, rows)
     sizes = launcher.layout(whole, config, soc.cube_cores)
     lengths = inputs.paged[4].where(inputs.paged[4] > inputs.top_k, 0)
     tiles = rows.split(sizes.tile_rows)
@@ -52,7 +52,7 @@ def estimate_selection(launches: list[Launch], inputs: IndexBatch, config: Selec
     workspace = 8 * programs * sizes.lines * config.segment
     turns = ceil(len(tiles) / programs) if whole.keys.nbytes + workspace > soc.l2_mib * 2**20 else 1
     result = Estimate()
-    for launch in record(_scoring(inputs, rows), sizes):
+    for launch in record(_call(inputs, rows), sizes):
         walked, own_scale = execute(launch), scale if launch.kernel.__name__ == "select_kernel" else 1.0
         missed = misses(launch, walked, own_scale, whole.keys.nbytes * turns * sizes.programs / programs)
         add_launch(result, launch, walked, missed, soc, own_scale, slowest_only=True)

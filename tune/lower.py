@@ -7,7 +7,7 @@ Nothing is run, and no Ascend binary is produced.
 import argparse
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice, product
 from typing import Any
@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from triton_qsa.core.attention.arguments import AttentionCall
 from triton_qsa.core.attention.config import MAX_TILE_ROWS, TileConfig, default_config
 from triton_qsa.core.attention.op import AttentionShape
-from triton_qsa.core.config import COMPILER_OPTIONS, KernelConfig
+from triton_qsa.core.config import COMPILER_OPTIONS
 from triton_qsa.core.indexer.arguments import IndexerCall
+from triton_qsa.core.indexer.config import SelectConfig
 from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.core.machine import versions
 from triton_qsa.core.op import Shape
@@ -32,10 +33,15 @@ from tune.compiler import installed
 from tune.processes import in_new_processes
 from tune.schedule.rates import SOCS
 from tune.standin_device import CORES, GPU, Launch, standin_device, standin_stack
-from tune.variants import variants
+from tune.variants import GPU_SHARED_KIB, variants
 
-GPU_SHARED_BYTES = 227 * 1024
 INDEX_TYPES = (torch.int32, torch.int64)
+
+
+def _tuned(soc: str, shape: Shape, default: Any) -> list[Any]:
+    """Every value that the tuner may try, for a target whose scheduled IR the tests can't run with them."""
+    changes = [] if soc in SOCS else variants(shape, False, "cuda" if soc == GPU else "npu")
+    return [replace(default, **own) for own in changes]
 
 
 def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
@@ -48,21 +54,21 @@ def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
         index_types: Sequence[torch.dtype] = (torch.int32,) * 4,
         top_ks: Sequence[int] = SORT_SIZES[:1],
     ) -> Iterator[tuple[AttentionCall, TileConfig]]:
-        problems = attention_warmup.calls(shape, index_types, torch.device("meta"), CORES[soc], top_ks)
-        return product(problems, configs or [default_config(shape.group, device_type)])
+        warming = attention_warmup.calls(shape, index_types, torch.device("meta"), CORES[soc], top_ks)
+        return product(warming, configs or [default_config(shape.group, device_type)])
 
+    usual = AttentionShape(12, 1)
     # Ascend's pipeline must compile for a GPU too, where it can be run.
-    yield from warm(AttentionShape(12, 1), [default_config(12, kind) for kind in (device_type, "npu")])
+    yield from warm(usual, [default_config(12, kind) for kind in (device_type, "npu")])
+    default = default_config(12, device_type)
+    yield from warm(usual, _tuned(soc, usual, default))
     if scope == "quick":
         return
     for shape, configs in shipped_configs(soc).items():
         yield from warm(shape, configs)
     if scope == "shipped":
         return
-    default = default_config(12, device_type)
-    yield from warm(
-        AttentionShape(12, 1), [replace(default, **changes) for changes in variants(AttentionShape(12, 1), singly=True)]
-    )
+    yield from warm(usual, [replace(default, **changes) for changes in variants(usual, singly=True)])
     all_index_types = list(product(INDEX_TYPES, repeat=4))
     for dim, dtype in product(DIMS, ("bfloat16", "float16")):
         for group in range(1, MAX_TILE_ROWS + 2):
@@ -73,21 +79,23 @@ def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
         yield from warm(AttentionShape(group, 1), index_types=index_types, top_ks=SORT_SIZES)
 
 
-def selections(soc: str, scope: str) -> Iterator[tuple[IndexerCall, KernelConfig]]:
+def selections(soc: str, scope: str) -> Iterator[tuple[IndexerCall, SelectConfig]]:
     """A sample of the indexer's specialisations."""
     device_type = "cuda" if soc == GPU else "npu"
     usual = IndexerShape(4, 1, 128)
     default = usual.default_config(device_type)
 
     def warm(
-        shape: Shape = usual, config: KernelConfig = default, index_type: torch.dtype = torch.int32, top_k: int = 512
-    ) -> Iterator[tuple[IndexerCall, KernelConfig]]:
+        shape: Shape = usual, config: SelectConfig = default, index_type: torch.dtype = torch.int32, top_k: int = 512
+    ) -> Iterator[tuple[IndexerCall, SelectConfig]]:
         return product(indexer_warmup.calls(shape, [index_type], torch.device("meta"), CORES[soc], [top_k]), [config])
 
     yield from warm()
+    for config in _tuned(soc, usual, default):
+        yield from islice(warm(config=config), 1)
     if scope == "quick":
         return
-    largest = list(warm(replace(usual, dim=256), top_k=2048))
+    largest = list(warm(IndexerShape(16, 1, 256), top_k=2048))
     yield from largest if scope == "all" else largest[-2:]
     if scope == "all":
         yield from islice(warm(replace(usual, dim=64, dtype="float16"), index_type=torch.int64, top_k=1024), 1, 2)
@@ -133,19 +141,24 @@ def _judge(soc: str, launch: Launch) -> tuple[dict[str, int], list[str]]:
     if binary is None:
         return {}, [log]
     shared = binary.metadata.shared
-    return {"shared": shared}, ["shared memory overflow"] * (shared > GPU_SHARED_BYTES)
+    return {"shared": shared}, ["shared memory overflow"] * (shared > GPU_SHARED_KIB * 1024)
 
 
 def lower(soc: str, scope: str) -> tuple[int, int]:
     """Prints a line for each specialisation. Returns how many passed and failed."""
     verdicts: dict[int | str, bool] = {}
     with standin_device(soc) as launches:
+        from triton_qsa.bench.gather import POOLS, Gather
         from triton_qsa.kernels.attention.launch import attend
         from triton_qsa.kernels.indexer.launch import select
 
-        launchers: dict[type, Any] = {AttentionCall: attend, IndexerCall: select}
-        for inputs, config in chain(selections(soc, scope), calls(soc, scope)):
-            launchers[type(inputs)](inputs, config)
+        every: Iterable[Callable[[], object]] = chain(
+            (partial(select, *arguments) for arguments in selections(soc, scope)),
+            (partial(attend, *arguments) for arguments in calls(soc, scope)),
+            [Gather(POOLS[2], 1, torch.device("cpu"))],  # What `triton-qsa probe` times.
+        )
+        for call in every:
+            call()
             for launch in launches:
                 name = f"{launch.kernel.__name__:17} {_describe(launch):60}"
                 identity = id(launch.compiled) if launch.compiled.binary else name
