@@ -1,4 +1,4 @@
-"""Triton kernels and their launchers.
+"""Triton kernels and their launchers, in a folder for each op.
 
-Importing a module here fixes the target for the process (see `target`), so the backend imports them on first use.
+Importing a kernel fixes the target for the process (see `common.target`), so the backend imports them on first use.
 """

@@ -67,7 +67,7 @@ def gather_queries(
 @triton.jit
 def clear_queries(packed: tl.tensor, used: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> None:
     """Vector. Zeroes the rest of [ROWS, DIM]. The cube multiplies all of it, and may fault on NaN."""
-    CHUNK: tl.constexpr = 16
+    CHUNK: tl.constexpr = 4  # More zeros would crowd UB, and the gathers of some shapes would then share a buffer.
     for row in range(used + vector_core() * CHUNK, ROWS, VECTOR_CORES * CHUNK):
         zeros = tl.zeros([CHUNK, DIM], packed.dtype.element_ty)
         tl.store(packed + row * DIM + _grid(CHUNK, DIM, DIM), zeros, tl.arange(0, CHUNK)[:, None] < ROWS - row)
