@@ -39,7 +39,7 @@ def sgl_kernel_npu(monkeypatch):
 def test_info_names_the_chip_and_cann(runtime, capsys):
     assert main(["info"]) == 0
     printed = capsys.readouterr().out
-    assert all(text in printed for text in (runtime.soc, "CANN 9.0.0", "triton available", "cann   available"))
+    assert all(text in printed for text in (runtime.soc, "CANN 9.3.0", "triton available", "cann   available"))
 
 
 def test_check_stops_if_canns_version_is_unknown(runtime):

@@ -85,7 +85,7 @@ def test_capture_is_that_of_the_tensors_device(runtime):
 def test_auto_takes_the_kernels_only_with_a_pass_on_this_cann(runtime):
     assert decision().backend == "cann"
     Journal(FIRST, lookup.user_folder()).add(ATTENTION, PROOF, Result.of(ATTENTION.default_config("npu")))
-    for runtime.cann, expected in ("9.0.0", "triton"), ("9.1.0", "cann"):
+    for runtime.cann, expected in ("9.3.0", "triton"), ("9.1.0", "cann"):
         restart()
         assert decision().backend == expected
 

@@ -19,7 +19,7 @@ class Stream(NamedTuple):
 @dataclass
 class State:
     soc: str = os.environ.get("STANDIN_SOC", "Ascend910B4")  # Triton's launcher has more rules there than on a 910C.
-    cann: str = "9.0.0"
+    cann: str = "9.3.0"
     device: int = 0
     streams: list = field(default_factory=lambda: [Stream(0), Stream(1)])  # Each device's current one.
     capturing: set = field(default_factory=set)  # Of streams.
