@@ -16,10 +16,11 @@ from triton_qsa.autotune.search import Search, changes
 from triton_qsa.bench.catalogue import TOP_K
 from triton_qsa.cli.options import heads, positive
 from triton_qsa.core.attention.config import TileConfig, default_config
-from triton_qsa.core.attention.op import BLOCK_OP, SHIPPED_SHAPES, AttentionShape
+from triton_qsa.core.attention.op import BLOCK_OP, AttentionShape
 from triton_qsa.core.config import KernelConfig
 from triton_qsa.core.machine import is_3_2
 from triton_qsa.core.op import Bucket
+from triton_qsa.core.sizes import SHIPPED_SHAPES
 from triton_qsa.dispatch import lookup, table
 from triton_qsa.dispatch.table import Candidate, Entry, Result, Table
 from tune.estimate import Call, LoweringError, estimate

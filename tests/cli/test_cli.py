@@ -128,4 +128,4 @@ def test_help_imports_no_torch(command):
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
     assert "triton_qsa.cli" in imported
-    assert not imported & {"torch", "numpy", "triton", "rich", "huggingface_hub"}
+    assert not imported & {"torch", "numpy", "triton", "rich", "msgspec", "huggingface_hub"}

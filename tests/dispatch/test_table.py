@@ -6,9 +6,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from triton_qsa.core.attention.op import BLOCK_OP, SHIPPED_SHAPES, TOKEN_OP, AttentionShape, attention_bucket
+from triton_qsa.core.attention.op import BLOCK_OP, TOKEN_OP, AttentionShape, attention_bucket
 from triton_qsa.core.machine import SOCS_910, Stack
 from triton_qsa.core.op import Bucket
+from triton_qsa.core.sizes import SHIPPED_SHAPES
 from triton_qsa.dispatch import lookup, table
 from tune.schedule.rates import SOCS
 

@@ -8,7 +8,7 @@ from triton_qsa import select_blocks, select_paged_blocks, warmup_indexer
 from triton_qsa.backends import triton
 from triton_qsa.core import machine
 from triton_qsa.core.indexer import reference
-from triton_qsa.core.indexer.op import INDEXER_SHAPES
+from triton_qsa.core.sizes import INDEXER_SHAPES
 
 
 def integers(*shape, spread=3.0, dtype=torch.bfloat16):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import batch, every_other
-from triton_qsa.core.attention.op import SHIPPED_SHAPES
+from triton_qsa.core.sizes import SHIPPED_SHAPES
 
 OTHER_SHAPES = [pytest.param(own, marks=pytest.mark.sweep) for own in SHIPPED_SHAPES if own not in ((24, 2), (3, 1))]
 

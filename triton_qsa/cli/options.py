@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from triton_qsa.bench.catalogue import PREFILL_GRID, WORKLOADS
-from triton_qsa.core.attention.op import SHIPPED_SHAPES
+from triton_qsa.core.sizes import SHIPPED_SHAPES
 
 
 def positive(text: str) -> int:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from triton_qsa.bench.catalogue import TOP_K
 from triton_qsa.cli.model_config import read_model
-from triton_qsa.core.attention.op import SHIPPED_SHAPES, AttentionShape
-from triton_qsa.core.indexer.op import INDEXER_SHAPES, IndexerShape
+from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.core.op import Shape
+from triton_qsa.core.sizes import INDEXER_SHAPES, SHIPPED_SHAPES
 
 Pairs = Sequence[tuple[int, int]]
 

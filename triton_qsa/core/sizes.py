@@ -1,4 +1,4 @@
-"""Sizes and limits that both ops share."""
+"""Sizes and limits of the ops. `triton-qsa --help` reads them, so this imports nothing."""
 
 BLOCK_SIZE = 4  # Tokens in a block. The indexer selects whole blocks, and has one key for each.
 DRAFT_ROWS = 4  # The most rows that a request has in decode, when it verifies draft tokens.
@@ -8,6 +8,10 @@ MAX_WIDTH = 2**21  # Slots in a row: twice the longest context.
 
 DIMS = (64, 128, 256)  # The head dimensions that the kernels take.
 SORT_SIZES = (512, 1024, 2048)  # The kernels are compiled for rows of up to so many blocks.
+
+# The shapes that the commands cover by default.
+SHIPPED_SHAPES = ((24, 2), (12, 1), (6, 1), (3, 1), (16, 2), (8, 1), (4, 1), (2, 1))  # (query heads, KV heads)
+INDEXER_SHAPES = ((4, 128), (4, 256), (16, 256))  # (heads, dim)
 
 
 def row_width(top_k: int) -> int:

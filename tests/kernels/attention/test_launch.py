@@ -14,7 +14,8 @@ from triton_qsa import block_sparse_attention
 from triton_qsa.autotune.attention import Attention
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
 from triton_qsa.core.attention.config import default_config
-from triton_qsa.core.attention.op import SHIPPED_SHAPES, AttentionShape
+from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.sizes import SHIPPED_SHAPES
 from triton_qsa.kernels.attention import launch
 from triton_qsa.kernels.attention.tiling import tiling
 from triton_qsa.kernels.common import target

@@ -7,14 +7,13 @@ from msgspec.structs import replace
 from triton_qsa.core.attention.config import TileConfig, default_config
 from triton_qsa.core.attention.paths import size_cause
 from triton_qsa.core.op import Bucket, Case, Shape, bucket_of
-from triton_qsa.core.sizes import BLOCK_SIZE, row_width
+from triton_qsa.core.sizes import BLOCK_SIZE, SHIPPED_SHAPES, row_width
 
 if TYPE_CHECKING:
     import torch
 
 ATTENTION = "attention"
 BLOCK_OP, TOKEN_OP = "block_sparse_attention", "sparse_attention"
-SHIPPED_SHAPES = ((24, 2), (12, 1), (6, 1), (3, 1), (16, 2), (8, 1), (4, 1), (2, 1))  # (query heads, KV heads)
 
 
 class AttentionShape(Shape, frozen=True):

@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING, ClassVar
 
 from triton_qsa.core.indexer.config import SelectConfig
 from triton_qsa.core.op import Bucket, Case, Shape, bucket_of
-from triton_qsa.core.sizes import BLOCK_SIZE, SORT_SIZES
+from triton_qsa.core.sizes import BLOCK_SIZE, INDEXER_SHAPES, SORT_SIZES
 
 if TYPE_CHECKING:
     import torch
 
 INDEXER = "indexer"
 SELECT_OP, PAGED_SELECT_OP = "select_blocks", "select_paged_blocks"
-INDEXER_SHAPES = ((4, 128), (4, 256), (16, 256))  # The shipped ones, as (heads, dim).
 
 
 class IndexerCase(Case, frozen=True):
