@@ -24,7 +24,7 @@ PYTHON_3_10 ?= python3.10
 950 := Ascend950PR_9579
 lower = $(1)/bin/python -m tune.lower --soc $(2) --scope $(3)
 lowered = $(1)/bin/python -m pytest -q --soc $(2) $(3)
-SCHEDULED := $(patsubst %,tests/lowered/test_%.py,schedule races on_chip)
+ON_CORES := $(patsubst %,tests/lowered/test_%.py,kernels races on_chip)
 CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
 
 COMPILERS := cann-9.0 cann-9.1 cann-9.3 3.2.0 3.2.0-cann-9.0 950 gpu
@@ -42,7 +42,7 @@ test-compilers: $(COMPILERS:%=test-%)
 
 test-cann-9.0 test-cann-9.1: test-%: .venv-%/ready
 	$(call lower,$(<D),$(910C),shipped)
-	$(call lowered,$(<D),$(910C),-vv $(SCHEDULED))
+	$(call lowered,$(<D),$(910C),-vv $(ON_CORES))
 
 test-cann-9.3: .venv/ready
 	$(call lower,$(<D),$(910C),shipped)
@@ -50,11 +50,11 @@ test-cann-9.3: .venv/ready
 
 test-3.2.0: .venv-3.2/ready
 	$(call lower,$(<D),$(910C),quick)
-	$(call lowered,$(<D),$(910C),$(SCHEDULED))
+	$(call lowered,$(<D),$(910C),$(ON_CORES))
 
 test-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
 	$(call lower,$(<D),$(910C),quick)
-	$(call lowered,$(<D),$(910C),tests/lowered/test_schedule.py::test_attention)
+	$(call lowered,$(<D),$(910C),tests/lowered/test_kernels.py::test_attention)
 
 test-950: .venv/ready
 	$(call lower,$(<D),$(950),quick)
@@ -81,7 +81,7 @@ sweep: $(COMPILERS:%=sweep-%) sweep-interpreter
 
 sweep-cann-9.0 sweep-cann-9.1: sweep-%: .venv-%/ready
 	$(call lower,$(<D),$(910C),all)
-	$(call lowered,$(<D),$(910C),-m sweep $(SCHEDULED))
+	$(call lowered,$(<D),$(910C),-m sweep $(ON_CORES))
 
 sweep-cann-9.3: .venv/ready
 	$(call lower,$(<D),$(910C),all)
@@ -94,7 +94,7 @@ sweep-3.2.0: .venv-3.2/ready
 
 sweep-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
 	$(call lower,$(<D),$(910C),shipped)
-	$(call lowered,$(<D),$(910C),$(SCHEDULED))
+	$(call lowered,$(<D),$(910C),$(ON_CORES))
 
 sweep-950: .venv/ready
 	$(call lower,$(<D),$(950),shipped)

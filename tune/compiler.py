@@ -1,4 +1,4 @@
-"""Which of Huawei's compilers this environment has, and how to run it up to the scheduled IR.
+"""Which of Huawei's compilers this environment has, and how to run it as far as it goes without CANN.
 
 A compiler has two parts. triton-ascend's front end turns Triton into linalg, and AscendNPU-IR schedules that for the
 cores. triton-ascend 3.6 ships its own AscendNPU-IR. The 3.2 line uses CANN's, which PyPI has as `ascendnpu-ir`.
@@ -18,12 +18,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from triton_qsa.core.files import lock, replace_file
 from triton_qsa.core.machine import is_3_2
 from tune.inspect_ir import FAILED
 
 PRINT_SCHEDULE = "--mlir-print-ir-before=convert-hivm-to-std"
-SCHEDULES = Path(__file__).parents[1] / "build" / "schedules"  # Kept, as a kernel can take 20 s.
+KEPT = Path(__file__).parents[1] / "build" / "lowered"  # A kernel can take 20 s.
 
 # For each AscendNPU-IR, the CANN that has it and the triton-ascend that comes with that CANN.
 RELEASES = {"1.1.0": ("9.0.0", "3.2.1"), "1.2.0": ("9.1.0", "3.2.2"), None: ("9.3.0", "3.6.0.post4")}
@@ -31,6 +33,7 @@ RELEASES = {"1.1.0": ("9.0.0", "3.2.1"), "1.2.0": ("9.1.0", "3.2.2"), None: ("9.
 _ONLY_OF_3_6 = ("--enable-optimized-metaop", "--link-aicore-bitcode", "--enable-auto-blockify-loop")
 _PLACEHOLDER_TOOL = """#!/bin/sh
 [ "$1" = -print-targets ] && echo hiipu64  # Triton's driver is active if bisheng lists this target.
+case "$1" in *.ll) { echo "; $*"; cat "$1"; } > "$1.kept" ;; esac  # A core's code, after the options that came with it.
 while [ $# -gt 0 ]; do
     if [ "$1" = -o ]; then case "$2" in *.so) ;; *) echo placeholder > "$2" ;; esac; fi
     shift
@@ -38,9 +41,19 @@ done
 """
 
 
+def kept_path(*inputs: object) -> Path:
+    """The file in which to keep what is made from these."""
+    return KEPT / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+
 def compiles(command: Sequence[Any]) -> bool:
     """Whether a command of Triton's has AscendNPU-IR compile a kernel. It is: program, source, options, -o, output."""
     return str(command[0]).endswith("bishengir-compile") and "-o" in command and PRINT_SCHEDULE not in command
+
+
+class Lowered(NamedTuple):
+    log: str  # All that AscendNPU-IR prints, which Triton would swallow. It includes the scheduled IR.
+    streams: tuple[str, ...] = ()  # The LLVM IR that `bisheng` gets for each kind of core. The 3.2 line ends sooner.
 
 
 class Compiler(NamedTuple):
@@ -83,21 +96,22 @@ class Compiler(NamedTuple):
         )
         return Path(str(metadata.distribution(package).locate_file(folder)))
 
-    def schedule(self, linalg: str, options: list[str]) -> str:
-        """All that AscendNPU-IR prints, which Triton would swallow. It needs the `toolkit` in the environment."""
+    def lower(self, linalg: str, options: list[str]) -> Lowered:
+        """It needs the `toolkit` in the environment."""
         options = [option for option in options if not (self.hybrid and option.startswith(_ONLY_OF_3_6))]
-        kept = SCHEDULES / hashlib.sha256(repr((self, options, linalg)).encode()).hexdigest()[:32]
+        kept = kept_path(self, options, linalg)
         with lock(kept), tempfile.TemporaryDirectory() as folder:  # The compiler drops files where it runs.
             if kept.exists():
-                return kept.read_text()
+                return msgspec.json.decode(kept.read_bytes(), type=Lowered)
             Path(folder, "kernel.ttadapter.mlir").write_text(linalg)
             command = [str(self.programs / "bishengir-compile"), "kernel.ttadapter.mlir", *options, PRINT_SCHEDULE]
             result = subprocess.run([*command, "-o", f"{folder}/kernel"], cwd=folder, capture_output=True, text=True)
             log = result.stdout + result.stderr
             if result.returncode:
-                return f"{log}\n{FAILED} {result.returncode}"
-            replace_file(kept, log.encode())
-            return log
+                return Lowered(f"{log}\n{FAILED} {result.returncode}")
+            lowered = Lowered(log, tuple(path.read_text() for path in Path(folder).glob("*.ll.kept")))
+            replace_file(kept, msgspec.json.encode(lowered))
+            return lowered
 
 
 @cache

@@ -29,9 +29,9 @@ from triton_qsa.dispatch import lookup, table
 from triton_qsa.kernels.attention import warmup as attention_warmup
 from triton_qsa.kernels.indexer import warmup as indexer_warmup
 from tune import inspect_ir
+from tune.chip.rates import SOCS
 from tune.compiler import installed
 from tune.processes import in_new_processes
-from tune.schedule.rates import SOCS
 from tune.standin_device import CORES, GPU, Launch, standin_device, standin_stack
 from tune.variants import GPU_SHARED_KIB, variants
 
@@ -148,14 +148,15 @@ def lower(soc: str, scope: str) -> tuple[int, int]:
     """Prints a line for each specialisation. Returns how many passed and failed."""
     verdicts: dict[int | str, bool] = {}
     with standin_device(soc) as launches:
-        from triton_qsa.bench.gather import POOLS, Gather
+        from triton_qsa.bench.probes.catalogue import PROBES, WORDS_IN_L2, Bench
         from triton_qsa.kernels.attention.launch import attend
         from triton_qsa.kernels.indexer.launch import select
 
+        bench = Bench(torch.device("meta"), WORDS_IN_L2)
         every: Iterable[Callable[[], object]] = chain(
             (partial(select, *arguments) for arguments in selections(soc, scope)),
             (partial(attend, *arguments) for arguments in calls(soc, scope)),
-            [Gather(POOLS[2], 1, torch.device("cpu"))],  # What `triton-qsa probe` times.
+            (partial(probe, bench, 2) for probe in PROBES.values()),
         )
         for call in every:
             call()

@@ -1,48 +1,81 @@
-"""What the model says of two plain kernels, for comparison with measurements.
+"""Turns the times that `triton-qsa probe` prints into the model's rates.
 
-One is a one-query gather kernel of packed CANN's shape. The time of a copy was fitted to that op, so agreement shows
-that the model is consistent, not that it is accurate. The other is the one that `triton-qsa probe` times.
+No Triton kernel uses one rate alone. So the same kernels are run through the model, and the rates are fitted to them.
 """
+
+import re
+from functools import partial
+from pathlib import Path
 
 import torch
 
-from tune.estimate import checked
-from tune.model import PACKED_CANN_US
-from tune.schedule import rates
-from tune.schedule.execute import execute
-from tune.schedule.timing import replay
+from triton_qsa.bench.probes import READ_LINE, REHEARSAL
+from triton_qsa.dispatch.lookup import SIBLINGS
+from tune.chip.rates import CAUTIOUS, FITTED, MODELLED, SOCS, Rates, Soc
+from tune.chip.run import PLAIN, best_source, execute
+from tune.chip.timing import Run, Tally, Timed, weighed
+from tune.estimate.call import lowered
+from tune.fit import Measurement, fit
+from tune.processes import in_new_processes
 from tune.standin_device import standin_device
 
-SOC, SLOTS, ROWS = "Ascend910B4", 2048, 2
-SEGMENTS = 4
-COPY_NS = rates.COPY_NS, rates.CAUTIOUS_COPY_NS
+TURNS = 24  # Enough to fill the queues.
+DOUBT = 0.01
+Walked = tuple[list[Run], list[Run]]  # The launches for TURNS, and for twice as many.
 
 
-def main() -> None:
-    soc = rates.SOCS[SOC]
-    with standin_device(SOC) as launches:
-        from tune.probe_kernel import one_query_kernel
+def walk(soc: str) -> dict[str, Walked]:
+    """It needs a process of its own."""
+    with standin_device(soc) as launches:
+        from triton_qsa.bench.probes.catalogue import PROBES, WORDS_IN_L2, Bench, Probe
 
-        q, cache = torch.zeros(ROWS, 16, 512, dtype=torch.bfloat16), torch.zeros(SLOTS, 512, dtype=torch.bfloat16)
-        slots = torch.randperm(SLOTS, dtype=torch.int32).repeat(ROWS)
-        one_query_kernel[(1,)](torch.empty_like(q), q, cache, slots, ROWS, SLOTS, multibuffer=False)
-        timing = replay(execute(launches[0])[0], rates.COPY_NS * soc.mhz / 1000, {})
+        bench = Bench(torch.device("cpu"), WORDS_IN_L2)
 
-        from triton_qsa.bench.gather import BLOCKS, POOLS, Gather
+        def runs(probe: Probe, turns: int) -> list[Run]:
+            launches.clear()
+            probe(bench, turns)
+            misses = dict.fromkeys(("x", "zeros"), probe.options.get("in_hbm", 0))
+            firsts = ((launch, next(execute(launch, PLAIN[best_source()]))) for launch in lowered(launches))
+            return [Run({0: Timed(first, misses)}, [0] * launch.started, launch.wave) for launch, first in firsts]
 
-        gathers = {}
-        for pool in (pool for pool in POOLS if pool.mib < soc.l2_mib):
-            Gather(pool, SEGMENTS, torch.device("cpu"))()
-            cores = execute(checked(launches)[-1])[0]
-            cycles = (replay(cores, ns * soc.mhz / 1000, {}).cycles for ns in COPY_NS)
-            gathers[pool] = [1000 * count / soc.mhz / (SEGMENTS * BLOCKS) for count in cycles]
-    to_us = 1 / (ROWS * soc.cube_cores * soc.mhz)
-    print(f"Per row on {SOC}: modelled {timing.cycles * to_us:.2f} us; packed CANN measured {PACKED_CANN_US} us")
-    print("Busiest pipes, modelled:", ", ".join(f"{pipe} {c * to_us:.2f} us" for pipe, c in timing.busy.most_common(4)))
-    print("`triton-qsa probe` from L2, in modelled ns a block at {} and {} ns a copy:".format(*COPY_NS))
-    for pool, times in gathers.items():
-        print(f"  {pool!s:20}", *(f"{ns:4.0f}" for ns in times))
+        return {rate: (runs(probe, TURNS), runs(probe, 2 * TURNS)) for rate, probe in PROBES.items()}
 
 
-if __name__ == "__main__":
-    main()
+def turn_path(walked: Walked, soc: Soc, rates: Rates) -> Tally:
+    """The critical path of one turn."""
+    once, twice = walked
+    signed = [(-1, run) for run in once] + [(1, run) for run in twice]
+    return weighed(*((sign / TURNS, run.time(rates, soc).path) for sign, run in signed))
+
+
+def read(path: Path) -> tuple[str, dict[str, float]]:
+    """The SoC, and each probe's nanoseconds."""
+    text = path.read_text("utf-8-sig", "replace")
+    if REHEARSAL in text:
+        raise ValueError(f"{path} is from Triton's interpreter, whose times mean nothing")
+    if not (device := re.search(r"^\s*Device:\s*(.*?)\s*$", text, re.MULTILINE | re.IGNORECASE)):
+        raise ValueError(
+            f"{path} has no line that starts with 'Device:'; it must be UTF-8 text from `triton-qsa probe`"
+        )
+    socs = {name.lower(): soc for name, soc in (SIBLINGS | {name: name for name in SOCS}).items()}
+    if device[1].lower() not in socs:
+        raise ValueError(f"{path} is from {device[1]!r}, and the model knows only the 910B and the 910C")
+    found = {rate.lower(): ns for rate, ns in READ_LINE.findall(text)}
+    if missing := [rate for rate in FITTED if rate not in found]:
+        raise ValueError(f"{path} has no time for the probes of {', '.join(missing)}")
+    for rate in FITTED:
+        if not re.fullmatch(r"\d+(\.\d*)?", found[rate]) or not float(found[rate]):
+            raise ValueError(f"{path} has {found[rate]!r} for {rate}, which is no positive time; run the probe again")
+    return socs[device[1].lower()], {rate: float(found[rate]) for rate in FITTED}
+
+
+def solve(walked: dict[str, Walked], soc: Soc, times: dict[str, float]) -> dict[str, Rates]:
+    """The rates of the two figures, from the probes' nanoseconds."""
+    measured = [Measurement(ns / 1000, DOUBT, partial(turn_path, walked[rate], soc)) for rate, ns in times.items()]
+    return dict(zip((MODELLED, CAUTIOUS), fit(measured, [1] * len(measured)), strict=True))
+
+
+def rates_from(path: Path) -> dict[str, Rates]:
+    soc, times = read(path)
+    (walked,) = in_new_processes([partial(walk, soc)])
+    return solve(walked, SOCS[soc], times)

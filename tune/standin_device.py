@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property, partial
 from io import StringIO
+from math import prod
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,8 +20,8 @@ from unittest.mock import patch
 import torch
 
 from triton_qsa.core import machine
-from tune.compiler import compiles, installed
-from tune.schedule.rates import SOCS
+from tune.chip.rates import SOCS
+from tune.compiler import Lowered, compiles, installed
 
 GPU = "sm_90"
 A5 = "Ascend950PR_9579"  # It lowers, but the model doesn't know its cores.
@@ -33,20 +34,45 @@ class Compiled:
 
     binary: Any  # Triton's CompiledKernel, or None after an error.
     error: str = ""
-    schedule: Callable[[], str] = str  # Runs the slow part of Huawei's compiler, which not every caller needs.
+    lower: Callable[[], Lowered] = lambda: Lowered("")  # The slow part, which not every caller needs.
 
     @cached_property
+    def lowered(self) -> Lowered:
+        return Lowered(self.error) if self.error else self.lower()
+
+    @property
     def log(self) -> str:
         """What the compiler printed. On Ascend, this includes the scheduled IR."""
-        return self.error or self.schedule()
+        return self.lowered.log
 
 
 @dataclass
 class Launch:
     kernel: Any
-    programs: int
+    grid: tuple[int, ...]  # Of three axes.
     arguments: dict[str, Any]
     compiled: Compiled
+    cube_cores: int
+
+    @property
+    def programs(self) -> int:
+        return prod(self.grid)
+
+    @property
+    def wave(self) -> int:
+        """How many programs the chip runs at a time."""
+        return self.cube_cores * (2 if self.compiled.binary.metadata.mix_mode == "aiv" else 1)
+
+    @property
+    def started(self) -> int:
+        """How many programs the runtime starts. triton-ascend 3.6 has each of one wave loop over the grid."""
+        metadata = self.compiled.binary.metadata
+        if getattr(metadata, "program_grid_mapping_applied", False) or getattr(
+            metadata, "row_coalescing_applied", False
+        ):
+            raise NotImplementedError(f"the model doesn't know the grid that the compiler gave {self.kernel.__name__}")
+        loops = getattr(metadata, "auto_blockify_enabled", False) and not installed().hybrid
+        return min(self.programs, self.wave) if loops else self.programs
 
     @property
     def runtime_arguments(self) -> dict[str, Any]:
@@ -117,18 +143,18 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
         stack.enter_context(patch("triton_qsa.kernels.common.target.launching_on", lambda _: nullcontext()))
 
         real_launch, real_run = triton.JITFunction.run, subprocess.run
-        deferred: list[Callable[[], str]] = []
+        deferred: list[Callable[[], Lowered]] = []
         known: dict[int, Compiled] = {}
 
         def run(command: Any, **options: Any) -> Any:
             if not compiles(command):
                 return real_run(command, **options)
             _program, source, *flags, _, output = command
-            deferred.append(partial(installed().schedule, Path(source).read_text(), flags))
+            deferred.append(partial(installed().lower, Path(source).read_text(), flags))
             Path(output).with_suffix(".o").write_text("placeholder")
             return subprocess.CompletedProcess(command, 0, b"", b"")
 
-        def launch(kernel: Any, *args: Any, grid: tuple[int], warmup: bool, **kwargs: Any) -> None:
+        def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
             deferred.clear()
             try:
                 with redirect_stdout(StringIO()):  # The 3.2 line prints a warning for every compiler option.
@@ -136,7 +162,10 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
                 compiled = known.setdefault(id(binary), Compiled(binary, "", *deferred))
             except Exception as error:
                 compiled = Compiled(None, f"error: {error.__cause__ or error}")
-            launches.append(Launch(kernel, grid[0], dict(zip(kernel.arg_names, args, strict=False)) | kwargs, compiled))
+            defaults = {parameter.name: parameter.default for parameter in kernel.params if parameter.has_default}
+            arguments = defaults | dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+            axes = (*(grid(arguments) if callable(grid) else grid), 1, 1)[:3]
+            launches.append(Launch(kernel, axes, arguments, compiled, CORES[soc]))
 
         stack.enter_context(patch("subprocess.run", run))
         stack.enter_context(patch.object(triton.JITFunction, "run", launch))

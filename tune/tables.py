@@ -23,9 +23,10 @@ from triton_qsa.core.op import Bucket
 from triton_qsa.core.sizes import SHIPPED_SHAPES
 from triton_qsa.dispatch import lookup, table
 from triton_qsa.dispatch.table import Candidate, Entry, Result, Table
-from tune.estimate import Call, LoweringError, estimate
+from tune.chip.rates import MODELLED, SOCS, Soc, shipped
+from tune.estimate.attention import Call, estimate
+from tune.estimate.call import LoweringError
 from tune.processes import in_new_processes
-from tune.schedule.rates import SOCS
 from tune.standin_device import A5, standin_device, standin_stack
 
 SEARCHED_SOC = "Ascend910_9362"
@@ -46,12 +47,16 @@ def _worth_modelling(config: KernelConfig, search: Search) -> TypeGuard[TileConf
     return config.queries >= search.base.queries // 2 and changed <= {"queries", "segment", "max_context"}
 
 
+def _modelled_us(call: Call, config: TileConfig, soc: Soc) -> float:
+    return estimate(call, config, soc)[0].us(shipped()[MODELLED])
+
+
 def _finalists(call: Call, search: Search) -> list[TileConfig]:
     times: dict[Candidate, float] = {}
     failed: list[Candidate] = []
     while config := next((c for c in search.untried(times, failed) if _worth_modelling(c, search)), None):
         try:
-            times[config] = estimate(call, config, SOCS[SEARCHED_SOC], cautious=False).modelled_us
+            times[config] = _modelled_us(call, config, SOCS[SEARCHED_SOC])
         except LoweringError:
             failed.append(config)
     distinct: dict[float, TileConfig] = {}  # A change that makes no difference here is no runner-up.
@@ -71,17 +76,15 @@ def _entries(shapes: Sequence[tuple[int, int]], workloads: Sequence[str] | None)
     with standin_device(SEARCHED_SOC) as launches:
         for pair in shapes:
             finalists: dict[str, list[TileConfig]] = {}
-            trials = sorted(
-                Attention().tuning_trials(AttentionShape(*pair), TOP_K, tiny=False).items()
-            )  # The block op's come first.
+            # The block op's come first.
+            trials = sorted(Attention().tuning_trials(AttentionShape(*pair), TOP_K, tiny=False).items())
             for bucket, trial in (item for item in trials if not workloads or item[1].name in workloads):
                 call, search = Call(launches, bucket.form, trial.blocks(), pair), _search(bucket)
                 if bucket.form == BLOCK_OP:
                     finalists[trial.name] = _finalists(call, search)
                 for name, soc in OWN_TABLES.items():
                     times: dict[Candidate, float] = {
-                        config: estimate(call, config, soc, cautious=False).modelled_us
-                        for config in finalists[trial.name]
+                        config: _modelled_us(call, config, soc) for config in finalists[trial.name]
                     }
                     winner, *rest = (Result.of(config, times[config]) for config in search.ranked(times))
                     entry = Entry.of(bucket, basis="modelled", note=trial.name, winner=winner, runners_up=tuple(rest))

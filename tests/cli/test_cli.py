@@ -13,8 +13,10 @@ from triton_qsa import sparse_attention
 from triton_qsa.autotune import trials
 from triton_qsa.autotune.attention import Attention
 from triton_qsa.bench.catalogue import Request
+from triton_qsa.bench.probes import READ_LINE
 from triton_qsa.cli import check, main
 from triton_qsa.core.attention.op import AttentionShape
+from tune.chip.rates import FITTED
 
 
 @pytest.fixture
@@ -116,10 +118,9 @@ def test_an_interpreter_that_cannot_serve_is_named_with_its_cure(monkeypatch, ca
     assert re.search(f"triton not available: .*{message}", capsys.readouterr().out)
 
 
-def test_the_probe_does_not_time_a_wrong_gather(monkeypatch, capsys):
-    monkeypatch.setattr("triton_qsa.bench.gather.Gather.__call__", lambda gather: gather.expected().flip(1))
-    assert main(["probe"]) == 1
-    assert re.search("1 x 64 in 8 MiB +FAIL", capsys.readouterr().out)
+def test_the_probe_prints_a_time_for_each_of_the_models_rates(capsys):
+    assert main(["probe"]) == 0
+    assert [rate for rate, _ in READ_LINE.findall(capsys.readouterr().out)] == list(FITTED)
 
 
 @pytest.mark.parametrize("command", [[], ["bench"], ["report"]])

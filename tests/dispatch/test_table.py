@@ -11,7 +11,7 @@ from triton_qsa.core.machine import SOCS_910, Stack
 from triton_qsa.core.op import Bucket
 from triton_qsa.core.sizes import SHIPPED_SHAPES
 from triton_qsa.dispatch import lookup, table
-from tune.schedule.rates import SOCS
+from tune.chip.rates import SOCS
 
 FORMAT_1 = Path(__file__).parent / "format_1.json"  # Every later release must open this, whole.
 STACK = Stack("Ascend910_9362", "9.0.0", "3.6.0.post4")

@@ -10,13 +10,13 @@ import triton
 import triton.language as tl
 
 from tune import inspect_ir
-from tune.compiler import installed
-from tune.schedule.checked import ChipError
-from tune.schedule.races import RaceError
-from tune.schedule.verify import verify
+from tune.chip.core import ChipError
+from tune.chip.races import RaceError
+from tune.chip.run import SCHEDULE, verify
+from tune.compiler import Lowered, installed
 from tune.standin_device import Compiled
 
-pytestmark = pytest.mark.usefixtures("scheduled")
+pytestmark = [pytest.mark.usefixtures("on_cores"), pytest.mark.parametrize("on_cores", [SCHEDULE], indirect=True)]
 
 
 @triton.jit
@@ -46,10 +46,11 @@ def plant(launches):
     def check(kernel, edit, **options):
         multiply(**options) if kernel is cube else vector[(1,)](torch.zeros(256), torch.ones(256))
         (launch,) = launches
-        verify(launch)
+        verify(launch, SCHEDULE)
         edited = edit(launch.compiled.log)
         assert edited != launch.compiled.log
-        return lambda: verify(replace(launch, compiled=Compiled(launch.compiled.binary, "", lambda: edited)))
+        planted = replace(launch, compiled=Compiled(launch.compiled.binary, "", lambda: Lowered(edited)))
+        return lambda: verify(planted, SCHEDULE)
 
     return check
 

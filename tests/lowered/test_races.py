@@ -7,10 +7,10 @@ import triton.language as tl
 
 from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.target import rendezvous, vector_core
+from tune.chip.races import RaceError
 from tune.compiler import installed
-from tune.schedule.races import RaceError
 
-pytestmark = pytest.mark.usefixtures("scheduled")
+pytestmark = pytest.mark.usefixtures("on_cores")
 OVER_SCRATCH = "(?=.*cube MTE2)(?=.*vector0 MTE3).* scratch at"  # In either order.
 
 
@@ -60,7 +60,9 @@ def read_back(out, scratch, alias):
 def test_a_core_races_with_itself_through_a_second_pointer():
     out, scratch, other = torch.zeros(3, 64, dtype=torch.int32)
     read_back[(1,)](out, scratch, other)
-    with pytest.raises(RaceError, match="vector0 MTE2 reads alias at 0, with no flag after a write by vector0 MTE3"):
+    with pytest.raises(
+        RaceError, match="vector0 MTE2 reads alias at byte 0, with no flag after a write by vector0 MTE3"
+    ):
         read_back[(1,)](out, scratch, scratch)
 
 
@@ -75,7 +77,9 @@ def store_twice(out, alias):
 def test_two_stores_of_one_pipe_race_with_no_barrier():
     out, other = torch.zeros(2, 64, dtype=torch.int32)
     store_twice[(1,)](out, other)
-    with pytest.raises(RaceError, match="vector0 MTE3 writes alias at 0, with no flag after a write by vector0 MTE3"):
+    with pytest.raises(
+        RaceError, match="vector0 MTE3 writes alias at byte 0, with no flag after a write by vector0 MTE3"
+    ):
         store_twice[(1,)](out, out)
 
 

@@ -1,68 +1,101 @@
 import json
 import subprocess
 import sys
-from collections import Counter
-from importlib import metadata
+from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from triton_qsa.dispatch import lookup, table
-from tune.schedule.core import Core
-from tune.schedule.timing import replay
+
+pytestmark = [pytest.mark.usefixtures("huawei_compiler"), pytest.mark.xdist_group("model")]
+BLOCK_OP = "--op", "block_sparse_attention", "--heads", "12,1"
+COUNTS = "l2_bytes", "copies", "scalar_instructions", "launches"
 
 
-def cores():
-    return [Core(name, 0, Counter()) for name in ("cube", "vector0", "vector1")]
+def model(folder, *options):
+    subprocess.check_call([sys.executable, "-m", "tune.model", *map(str, options), "--json", folder / "out.json"])
+    return json.loads((folder / "out.json").read_text())
 
 
-def test_the_cube_waits_for_the_slower_vector_core():
-    cube, *vectors = cores()
-    for vector, cycles in zip(vectors, (100, 700), strict=True):
-        vector.note("work", "MTE3", cycles)
-        vector.note("signal", "MTE3", [(vector.name, "cube", 0)])
-    cube.note("await", [(vector.name, "cube", 0) for vector in vectors])
-    cube.note("work", "M", 50)
-    assert replay([cube, *vectors], 90, {}).cycles == 750
+@pytest.fixture(scope="module")
+def window(tmp_path_factory):
+    """Each of 20 cores has one tile, of the same 128 blocks and its tails."""
+    folder, blocks = tmp_path_factory.mktemp("window"), np.tile(np.arange(0, 256, 2), (200, 1))
+    np.savez(folder / "own.npz", ctx9000_blocks=blocks, ctx9000_positions=np.arange(9000, 9200))
+    options = "--selections", folder / "own.npz", "--indexer", "4,128", "--timeline", folder / "timelines"
+    return folder, *model(folder, *BLOCK_OP, *options)
 
 
-@pytest.mark.parametrize("wait", [("wait", "V", "MTE2", 0), ("await", [("vector0", "cube", 0)])])
-def test_a_wait_that_is_never_set_is_a_deadlock(wait):
-    program = cores()
-    program[0].note(*wait)
-    with pytest.raises(RuntimeError, match="deadlock"):
-        replay(program, 90, {})
-
-
-def test_a_programs_cores_share_its_hbm():
-    program = cores()
-    for core in program:
-        core.note("copy", "MTE2", "x", 1, 32_000, 110)
-    assert replay(program, 90, {"x": 1}).cycles == 3000
-
-
-@pytest.mark.skipif(not list(metadata.distributions(name="triton-ascend")), reason="needs triton-ascend")
-def test_models_each_window_of_a_file(tmp_path):
-    blocks = np.tile(np.arange(0, 256, 2), (200, 1))
-    np.savez(tmp_path / "own.npz", ctx9000_blocks=blocks, ctx9000_positions=np.arange(9000, 9200))
-    options = "--op", "block_sparse_attention", "--heads", "12,1", "--selections", "own.npz", "--json", "out.json"
-    options += "--indexer", "4,128"
-    options = [str(tmp_path / option) if "." in option else option for option in options]
-    subprocess.check_call([sys.executable, "-m", "tune.model", *options])
-    record, selection = json.loads((tmp_path / "out.json").read_text())
+def test_models_each_window_of_a_file(window):
+    _, record, selection = window
     assert (record["op"], record["soc"], record["workload"]) == ("block_sparse_attention", "Ascend910_9362", "ctx9000")
-    assert (record["q_heads"], record["kv_heads"], record["tile_share"]) == (12, 1, 1)
+    assert (record["q_heads"], record["kv_heads"], record["rows"], record["tile_share"]) == (12, 1, 200, 1)
     assert record["baseline_us"] == pytest.approx(3.17 * 200 * 513.5 / 2048)
-    # Each of 20 cores has one tile, of 128 blocks and its tails: nine steps, of both products and the mask's.
+    # Nine steps, of both products and the mask's.
     assert record["pipes"]["tile cube M"] == pytest.approx(9 * (512 + 32 + 512) / 1500)
-    assert 5 * 10 < record["modelled_us"] < min(record["serial_us"], record["slow_copy_us"])
+    assert record["modelled_us"] < record["cautious_us"]
     # Each core has one tile there too, of nine pairs of steps of 128 keys.
     assert selection["pipes"]["select cube M"] == pytest.approx(9 * 64 * 256 * 128 / 16**3 / 1500)
     assert selection["cube_floor_us"] == pytest.approx(200 * 2274.75 * 4 * 128 / 16**3 / 20 / 1500, rel=1e-3)
     assert selection["baseline_us"] > selection["cube_floor_us"]
 
 
-@pytest.mark.skipif(not list(metadata.distributions(name="triton-ascend")), reason="needs triton-ascend")
+def test_the_counts_are_of_the_whole_call(window):
+    _, record, _ = window
+    assert record["launches"] == 5
+    # K and V are each copied block by block, stored, and loaded again. The rest is about as much once more.
+    blocks = 20 * 9 * 16 * 2
+    assert 3 * blocks * 2048 < record["l2_bytes"] < 9 * blocks * 2048
+    assert blocks < record["copies"] < 4 * blocks < record["scalar_instructions"]
+
+
+def test_the_critical_path_adds_up_to_each_kernels_time(window):
+    for record in window[1:]:
+        kernels = defaultdict(float)
+        for step in record["critical_path"]:
+            kernels[step["kernel"]] += step["us"]
+        assert kernels == pytest.approx(record["kernels"])
+        assert sum(kernels.values()) == pytest.approx(record["modelled_us"])
+
+
+def test_the_timeline_has_a_thread_for_each_pipe_with_no_overlap(window):
+    events = json.loads((window[0] / "timelines" / "block_sparse_attention-ctx9000-12-1.json").read_text())[
+        "traceEvents"
+    ]
+    names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    spans = defaultdict(list)
+    for event in (event for event in events if event["ph"] == "X"):
+        spans[event["tid"]].append((round(1000 * event["ts"]), round(1000 * (event["ts"] + event["dur"]))))
+    assert {"cube M", "cube FIX", "vector0 V", "vector1 MTE2", "vector1 S"} <= {names[thread] for thread in spans}
+    assert all(end <= start for own in spans.values() for (_, end), (start, _) in pairwise(own))
+
+
+@pytest.fixture(scope="module")
+def varied(tmp_path_factory):
+    """Each of 20 cores has five tiles, whose unions differ."""
+    folder, random = tmp_path_factory.mktemp("varied"), np.random.default_rng(0)
+    blocks = [random.permutation(300 + 100 * (row // 30 % 4))[:128] * 2 for row in range(1000)]
+    np.savez(folder / "own.npz", ctx9000_blocks=blocks, ctx9000_positions=np.arange(9000, 10000))
+    return lambda *options: model(folder, *BLOCK_OP, "--selections", folder / "own.npz", *options)[0]
+
+
+def test_a_sample_of_tiles_is_close_to_a_whole_run(varied):
+    sample, whole = varied(), varied("--whole")
+    assert sample["modelled_us"] != whole["modelled_us"]
+    for figure in ("modelled_us", "cautious_us", *COUNTS):
+        assert sample[figure] == pytest.approx(whole[figure], rel=0.05), figure
+
+
+def test_the_scheduled_ir_is_close_to_the_stream(varied):
+    stream, schedule = varied(), varied("--schedule")
+    assert schedule["scalar_instructions"] != stream["scalar_instructions"]
+    assert schedule["modelled_us"] == pytest.approx(stream["modelled_us"], rel=0.2)
+    for count in ("l2_bytes", "copies", "launches"):
+        assert schedule[count] == pytest.approx(stream[count], rel=0.01), count
+
+
 @pytest.mark.sweep
 def test_regenerating_a_shipped_entry_gives_its_winner(tmp_path):
     options = "--heads", "12,1", "--workload", "decode", "--folder", str(tmp_path)

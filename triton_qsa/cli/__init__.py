@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_model(bench, add_inputs(bench))
     bench.add_argument("--runs", type=positive, default=20, metavar="N", help="timed calls of each (default: 20)")
     add_model(commands.add_parser("info", help="print the device, the versions and the available backends"))
-    commands.add_parser("probe", help="time the gather of one block, on which the modelled speed most depends")
+    commands.add_parser("probe", help="time one small kernel for each rate of the cost model")
     report = commands.add_parser("report", help="run info, check, probe and a short bench, into one file to send")
     report.add_argument("file", type=new_file, metavar="FILE", help="a text file that doesn't exist yet")
     report.add_argument("--minutes", type=positive_float, default=30, metavar="M", help="for each step (default: 30)")

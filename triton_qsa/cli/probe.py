@@ -1,35 +1,22 @@
-"""`triton-qsa probe`: the time that a vector core takes to gather one block."""
+"""`triton-qsa probe`: times one small kernel for each rate of the cost model."""
 
 from argparse import Namespace
-from statistics import median
 
-import torch
-
-from triton_qsa.bench.measure import first_call, time_us
+from triton_qsa.bench.probes import LINE, REHEARSAL
 from triton_qsa.cli.info import device_or_interpreter, print_stack
 from triton_qsa.core import machine
-
-SEGMENTS = 512  # At 60 ns a block, a call then takes 4 ms, beside which its launch is small.
-RUNS = 9
 
 
 def run(options: Namespace) -> int:
     device = device_or_interpreter()
-    from triton_qsa.bench.gather import BLOCKS, POOLS, Gather
+    from triton_qsa.bench.probes.catalogue import PROBES, WORDS_IN_HBM, WORDS_IN_L2, Bench
 
     print_stack(device)
-    pools, segments = list(POOLS), SEGMENTS
-    if machine.interpreting():
-        print("This is a rehearsal in Triton's interpreter. Its times mean nothing.")
-        pools, segments = [pool for pool in POOLS if pool.mib == POOLS[0].mib], 2
-    print("KV heads x dim in a pool  ns a block, on each vector core")
-    wrong = 0
-    for pool in pools:
-        gather = Gather(pool, segments, device)
-        if torch.equal(first_call(gather)[0][0], gather.expected()):
-            us = median(time_us(gather, device) for _ in range(RUNS))
-            print(f"{pool!s:26}{1000 * us / (segments * BLOCKS):.1f}")
-        else:
-            print(f"{pool!s:26}FAIL: it didn't copy the listed blocks")
-            wrong += 1
-    return int(wrong > 0)
+    if rehearses := machine.interpreting():
+        print(REHEARSAL)
+    bench = Bench(device, WORDS_IN_L2 if rehearses else WORDS_IN_HBM)
+    print("Each line has the rate that a kernel depends on most, the time of one turn, and what a turn is.")
+    for rate, probe in PROBES.items():
+        ns = probe.time_ns(bench, 1, head_start=0, runs=1) if rehearses else probe.time_ns(bench, probe.turns)
+        print(LINE.format(rate=rate, ns=ns, turn=probe.turn), flush=True)
+    return 0

@@ -14,6 +14,7 @@ import triton
 from triton._C.libtriton import ir, llvm
 
 from tests.standins.linalg import library
+from tune.native import compile_here
 
 # Like Huawei's pipeline, this gives each result an empty tensor of its own. Where two share one, the bufferizer lets a
 # fill in an inner loop overwrite the value that the outer loop starts from.
@@ -26,8 +27,6 @@ SCALARS = {"i1": ctypes.c_bool, "i32": ctypes.c_int32, "i64": ctypes.c_int64, "f
 MEMREF = (ctypes.c_int64,) * 5  # Two pointers, an offset, a size and a stride.
 GARBAGE = {"f32": "0x7FC00000", "bf16": "0x7FC0", "f16": "0x7E00", "i32": 0x3F3F3F3F, "i64": 0x3F3F3F3F3F}
 
-jit.initialize_native_target()
-jit.initialize_native_asmprinter()
 for callback_name, callback in library.CALLBACKS.items():
     jit.add_symbol(callback_name, ctypes.cast(callback, ctypes.c_void_p).value)
 
@@ -84,13 +83,7 @@ def _translate(text):
 def build(linalg):
     text = _optimise(_portable(linalg), BUFFERIZE)
     text = re.sub(r"memref\.copy (\S+), (\S+) : (.*) to (.*)", r"linalg.copy ins(\1 : \3) outs(\2 : \4)", text)
-    module = jit.parse_assembly(_translate(_optimise(text, LOWER)) + library.ROUND_TO_BFLOAT16)
-
-    machine = jit.Target.from_default_triple().create_target_machine(
-        jit.get_host_cpu_name(), jit.get_host_cpu_features().flatten(), opt=1
-    )
-    engine = jit.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
+    engine = compile_here(_translate(_optimise(text, LOWER)), 1)
 
     name, header = re.search(r"func\.func @(\w+)\((.*)", linalg).groups()
     kinds = re.findall(r"%\w+: (\w+)", header)

@@ -23,16 +23,6 @@ DECLARATIONS = """
     func.func private @sort_floats(i64, i64)
 """
 
-# LLVM calls this wherever it has kept a bf16 in a float, so no bit is lost.
-ROUND_TO_BFLOAT16 = """
-define bfloat @__truncsfbf2(float %x) {
-    %bits = bitcast float %x to i32
-    %high = lshr i32 %bits, 16
-    %half = trunc i32 %high to i16
-    %result = bitcast i16 %half to bfloat
-    ret bfloat %result
-}
-"""
 
 # Each is for one axis, ascending, of arguments %0, %1... with types {0}, {1}...
 BODIES = {

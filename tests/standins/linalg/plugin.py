@@ -1,12 +1,13 @@
 """What `pytest --soc` changes: the real launchers and Huawei's front end run, and then the linalg does."""
 
 from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 
-from tune.schedule.rates import SOCS
-from tune.schedule.verify import verify
+from tune.chip.rates import SOCS
+from tune.chip.run import SCHEDULE, STREAM, best_source, verify
 from tune.standin_device import standin_device, standin_stack
 
 
@@ -34,16 +35,26 @@ class Lowered:
         stack.enter_context(patch("triton_qsa.core.machine.interpreting", lambda: True))
         stack.enter_context(patch("triton_qsa.backends.triton.interpreter_problem", lambda: None))
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, items):
+        """The mark `slow_stream` leaves a test's instruction stream to the sweep."""
+        for item in items:
+            if item.get_closest_marker("slow_stream") and item.callspec.params["on_cores"] == STREAM:
+                item.add_marker("sweep")
+
     @pytest.fixture
     def lowered(self):
         return self
 
-    @pytest.fixture
-    def scheduled(self, monkeypatch):
-        """Launches run as the scheduled IR instead, on stand-in cores whose flags and memories are checked."""
+    @pytest.fixture(params=[SCHEDULE, STREAM])
+    def on_cores(self, request, monkeypatch):
+        """Launches run on stand-in cores instead, whose flags and memories are checked. This names their input."""
         if self.soc not in SOCS:
             pytest.skip("the stand-in cores are those of the 910B and the 910C")
-        monkeypatch.setattr(self, "execute", verify)
+        if request.param not in (SCHEDULE, best_source()):
+            pytest.skip("this compiler ends at the scheduled IR")
+        monkeypatch.setattr(self, "execute", partial(verify, source=request.param))
+        return request.param
 
     @pytest.fixture
     def launches(self, monkeypatch):

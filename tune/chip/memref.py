@@ -1,14 +1,10 @@
-"""A strided view of memory, as the IR's `memref`."""
+"""A strided view of memory, as the scheduled IR's `memref`."""
 
-import re
 from functools import cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
-
-DTYPES = {"i1": "?", "i8": "i1", "i16": "i2", "i32": "i4", "i64": "i8", "f16": "f2", "f32": "f4"}
 
 
 class Memref(NamedTuple):
@@ -19,7 +15,15 @@ class Memref(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    buffer: str = ""  # On chip, the allocation that it is a view of.
+    on_chip: bool = False
+    buffer: tuple[str, int] | None = None  # In the scheduled IR, the name and number of the allocation.
+    lanes: Any = ...  # The elements that a vector instruction uses, as an index.
+
+    def __str__(self) -> str:
+        if self.buffer:
+            return f"the {self.name} buffer {self.buffer[0]}"
+        first = self.offset if self.lanes is ... else int(np.arange(self.shape[0])[self.lanes].min())
+        return f"{self.name} at byte {self.base + first * self.dtype.itemsize}"
 
     @property
     def array(self) -> np.ndarray:
@@ -31,10 +35,11 @@ class Memref(NamedTuple):
         try:
             return np.ndarray(self.shape, self.dtype, self.memory, self.base + self.offset * size, strides)
         except (TypeError, ValueError):
-            raise IndexError(f"{self.shape} elements at {self.offset} are outside {self.name}") from None
+            start = self.base + self.offset * size
+            raise IndexError(f"{self.shape} elements at byte {start} are outside {self.name}") from None
 
     def viewed(self, offset: int, shape: list[int], strides: list[int]) -> "Memref":
-        return Memref(self.name, self.memory, self.base, self.dtype, offset, tuple(shape), tuple(strides), self.buffer)
+        return Memref(*self[:4], offset, tuple(shape), tuple(strides), self.on_chip, self.buffer)
 
     def fractals(self, rows: int, columns: int) -> "Memref":
         """The first rows and columns of a matrix in L1 or L0C, which lies in strips: [strips, rows, strip width]."""
@@ -59,11 +64,13 @@ def dense(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-@cache
-def result_type(text: str) -> tuple[tuple[int, ...], np.dtype, str]:
-    """The shape (0 where dynamic), element type and memory of the last memref in an operation's text."""
-    last = text[text.rindex("memref<") :]
-    match = re.match(r"memref<((?:[\d?]+x)*)(\w+)(?:.*?address_space<(\w+)>)?", last)
-    assert match, text
-    shape = tuple(int(size) for size in match[1].replace("?", "0").split("x")[:-1])
-    return shape, np.dtype(ml_dtypes.bfloat16 if match[2] == "bf16" else DTYPES[match[2]]), match[3]
+def from_strips(strips: np.ndarray) -> np.ndarray:
+    """The matrix that lies in [strips, rows, strip width]."""
+    return strips.swapaxes(0, 1).reshape(strips.shape[1], -1)
+
+
+def to_strips(matrix: np.ndarray, width: int) -> np.ndarray:
+    """Zeros fill the last strip."""
+    if missing := -matrix.shape[1] % width:
+        matrix = np.pad(matrix, [(0, 0), (0, missing)])
+    return matrix.reshape(len(matrix), matrix.shape[1] // width, width).swapaxes(0, 1)

@@ -1,17 +1,17 @@
-"""Turns each device function of the scheduled IR into a Python generator over a `Core`.
+"""Turns each device function of the scheduled IR into a Python function of a core.
 
 Control flow and scalar arithmetic become Python's own. Every other operation becomes a call of the core's method of
 the same name, so one that the core doesn't know is an error.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from tune.schedule.core import Core
+from tune.chip.core import ARITHMETIC, DIVISION, ISSUE
 
 _VALUE = r"%[\w#-]+"
 _ARITHMETIC = {
@@ -24,7 +24,7 @@ _ARITHMETIC = {
     "extsi": "{}", "extui": "int({})", "trunci": "{}", "sitofp": "float({})", "fptosi": "int({})",
 }  # fmt: skip
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_COMPILE_TIME = {"pointer_cast", "alloca", "cast", "bitcast", "collapse_shape", "expand_shape"}
+_FREE = {"pointer_cast", "alloca", "cast", "bitcast", "collapse_shape", "expand_shape", "index_cast", "extsi", "trunci"}
 _HELPERS = {name: getattr(np, name) for name in ("inf", "nan", "int32", "float32")}
 _HELPERS["divide"] = lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b)
 
@@ -74,9 +74,9 @@ def _scalar(op: str, rest: str) -> str:
     return f"(({expression}) + 2**31 & 2**32 - 1) - 2**31" if wraps else expression
 
 
-def _call(op: str, rest: str) -> str:
+def _call(op: str, rest: str, known: Container[str]) -> str:
     """The operands in order, then each [list] of numbers, then the operation's text without its values."""
-    if not hasattr(Core, op) and op not in Core.ELEMENTWISE:
+    if op not in known:
         raise NotImplementedError(f"the model doesn't know {op}")
     temporaries = "".join(f"core.temp_buffer({_python(x)}); " for x in re.findall(rf"temp_buffer\(({_VALUE})", rest))
     rest = re.sub(
@@ -87,18 +87,17 @@ def _call(op: str, rest: str) -> str:
     bare = re.sub(r"strided<[^>]*>|\{[^{}]*\}|\[+#hivm.unit_flag[^]]*\]+", "", rest)
     lists = re.findall(r"\[\[.*?\]\]|\[[^<\[\]]*\]", bare)
     operands = _values(re.sub(r"\[.*?\]", "", bare))
-    target = f"elementwise({op!r}, " if op in Core.ELEMENTWISE else f"{op}("
-    return f"{temporaries}core.{target}{', '.join([*operands, *map(_python, lists), repr(rest)])})"
+    return f"{temporaries}core.{op}({', '.join([*operands, *map(_python, lists), repr(rest)])})"
 
 
-def _statements(lines: list[str], maps: dict[str, str]) -> Iterator[tuple[int, str, bool]]:
-    """Each statement's depth and text, and whether the scalar unit spends time on it."""
+def _statements(lines: list[str], maps: dict[str, str], known: Container[str]) -> Iterator[tuple[int, str, int | None]]:
+    """Each statement's depth and text, and the kind of scalar instruction that it is, if any."""
     yields_to: list[list[str]] = []
     for line in lines:
         depth = len(yields_to)
         if line.startswith("} else"):
-            yield depth - 1, "else:", False
-            yield depth, "pass", False
+            yield depth - 1, "else:", None
+            yield depth, "pass", None
             continue
         if line.startswith("}"):
             yields_to.pop()
@@ -112,38 +111,41 @@ def _statements(lines: list[str], maps: dict[str, str]) -> Iterator[tuple[int, s
 
         if full_op == "scf.for":
             index, start, stop, step, *carried = _values(rest)
-            yield depth, f"{_tuple(results)} = {_tuple(carried[1::2])}", False
-            yield depth, f"for {index} in range({start}, {stop}, {step}):", False
-            yield depth + 1, f"{_tuple(carried[::2])} = {_tuple(results)}", True
+            yield depth, f"{_tuple(results)} = {_tuple(carried[1::2])}", None
+            yield depth, f"for {index} in range({start}, {stop}, {step}):", None
+            yield depth + 1, f"{_tuple(carried[::2])} = {_tuple(results)}", ARITHMETIC
             yields_to.append(results)
         elif full_op == "scf.if":
-            yield depth, "pass", True
-            yield depth, f"if {_values(rest)[0]}:", False
-            yield depth + 1, "pass", False
+            yield depth, "pass", ARITHMETIC
+            yield depth, f"if {_values(rest)[0]}:", None
+            yield depth + 1, "pass", None
             yields_to.append(results)
         elif full_op == "scf.yield":
-            yield depth, f"{_tuple(yields_to[-1])} = {_tuple(_values(rest))}", False
+            yield depth, f"{_tuple(yields_to[-1])} = {_tuple(_values(rest))}", None
         elif full_op == "arith.constant":
-            yield depth, f"{assign}{_constant(rest)}", False
+            yield depth, f"{assign}{_constant(rest)}", None
         elif dialect in ("arith", "affine"):
-            yield depth, assign + (_scalar(op, rest) if dialect == "arith" else _affine(op, rest, maps)), True
-        elif op == "sync_block_wait":
-            yield depth, f"yield from {_call(op, rest)}", True
+            value = _scalar(op, rest) if dialect == "arith" else _affine(op, rest, maps)
+            divides = op.startswith(("div", "rem")) and not re.search(r", %c\d", rest)  # By a constant, it is cheap.
+            yield depth, assign + value, None if op in _FREE else DIVISION if divides else ARITHMETIC
         elif op != "return":
             method = f"scalar_{op}" if full_op in ("memref.load", "memref.store") else op
             named = f"{name[1:]} {rest}" if op == "pointer_cast" else rest  # That tells one buffer from another.
-            yield depth, assign + _call(method, named), op not in _COMPILE_TIME
+            kind = None if op in _FREE else ARITHMETIC if dialect == "memref" else ISSUE
+            yield depth, assign + _call(method, named, known), kind
 
 
 @cache
-def translate(log: str) -> dict[str, Callable[..., Iterator[None]]]:
-    """By name, `function(core, *arguments)`. It yields while it waits for another core."""
+def translate(log: str, known: frozenset[str]) -> dict[str, Callable[..., None]]:
+    """By name, `function(core, *arguments)`. `known` names the core's methods."""
     ir = re.sub(r" loc\(.*\)$", "", log, flags=re.MULTILINE)
     maps = dict(re.findall(r"(#map\d*) = affine_map<(.*)>", ir))
     functions: dict[str, Any] = {}
     for name, header, body in re.findall(r"func\.func @(\w+)(\(%arg.*?)\n(.*?)\n  }", ir, re.DOTALL):
-        source = [f"def {name}(core, {', '.join(_values(header))}):", " yield"]
-        for depth, statement, costs in _statements([line.strip() for line in body.splitlines()], maps):
-            source.append(" " * (depth + 1) + "core.scalar_ops += 1; " * costs + statement)
+        source = [f"def {name}(core, {', '.join(_values(header))}):", " scalar = core.scalar"]
+        for argument, kind in re.findall(r"(%arg\d+): (memref<\w*\??\w+)", header)[1:]:  # The first is never used.
+            source.append(f" {_python(argument)} = core.bitcast({_python(argument)}, {kind!r})")
+        for depth, statement, kind in _statements([line.strip() for line in body.splitlines()], maps, known):
+            source.append(" " * (depth + 1) + f"scalar[{kind}] += 1; " * (kind is not None) + statement)
         exec("\n".join(source), dict(_HELPERS), functions)
     return functions

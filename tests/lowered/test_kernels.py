@@ -1,4 +1,4 @@
-"""The scheduled IR of every kernel gives the right result, and passes every check of `tune.schedule.verify`."""
+"""Every kernel gives the right result and passes every check of `tune.chip`, from both of its inputs."""
 
 import numpy as np
 import pytest
@@ -13,10 +13,10 @@ from triton_qsa.bench.workloads import request_rows
 from triton_qsa.core.attention.op import AttentionShape
 from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.kernels.common import target
-from tune.schedule.core import Core
+from tune.chip.schedule.core import ScheduleCore
 from tune.variants import variants
 
-pytestmark = pytest.mark.usefixtures("scheduled")
+pytestmark = pytest.mark.usefixtures("on_cores")
 INDEXER = IndexerShape(4, 1, 128)
 
 
@@ -42,7 +42,7 @@ def test_attention(triton_run, configure, cores, requests, core_count, changes):
     triton_run.both(batch(*requests, heads=(12, 1), dim=256, top_k=200), path="row" if changes else "tile")
 
 
-@pytest.mark.parametrize("path", ["tile", "row"])
+@pytest.mark.parametrize("path", ["tile", pytest.param("row", marks=pytest.mark.slow_stream)])
 def test_prefill_at_full_width(triton_run, configure, path):
     """Qwen3.8-Flash-Next on one rank: (24,2) heads and 2,051 slots, through both ops."""
     configure(**{"queries": 0} if path == "row" else {})
@@ -87,7 +87,7 @@ def spare_core(monkeypatch):
     Its reads of a row's kept scores then race with the first core's writes. It gets noise for them here, so the test
     shows that whatever it reads, it stores nothing, stays inside every tensor and keeps to the flags.
     """
-    load, noise = Core.load, np.random.default_rng(0)
+    load, noise = ScheduleCore.load, np.random.default_rng(0)
 
     def racing_load(core, source, buffer, text):
         if core.name != "vector1" or source.name not in ("states", "kept_scores", "kept_indices"):
@@ -97,7 +97,7 @@ def spare_core(monkeypatch):
             buffer.array.view(np.int32)[...] = noise.integers(-(2**31), 2**31, buffer.shape) >> noise.integers(32)
 
     if target.VECTOR_CORES == 1:
-        monkeypatch.setattr(Core, "load", racing_load)
+        monkeypatch.setattr(ScheduleCore, "load", racing_load)
 
 
 def indexer_inputs(requests, top_k, paged):

@@ -1,0 +1,72 @@
+"""From what `triton-qsa probe` prints to the model's rates."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from triton_qsa.bench.probes import LINE, REHEARSAL
+from tune import probe
+from tune.chip.rates import CAUTIOUS, FITTED, MODELLED, SOCS
+from tune.processes import in_new_processes
+
+SOC = "Ascend910_9382"
+TIMES = {rate: 10.0 + place for place, rate in enumerate(FITTED)}
+pytestmark = pytest.mark.xdist_group("probe")
+
+
+def printed(times, device=SOC):
+    return "\n".join([f"Device:   {device}", *(LINE.format(rate=rate, ns=ns, turn="x") for rate, ns in times.items())])
+
+
+@pytest.fixture(scope="module")
+def walked(huawei_compiler):
+    return in_new_processes([partial(probe.walk, SOC)])[0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_probes_that_the_model_timed_at_other_rates_give_those_rates_back(walked, tmp_path, seed):
+    factors = np.random.default_rng(seed).uniform(-0.8, 0.8, len(FITTED))
+    other = {
+        name: rate.guess * rate.doubt**factor for (name, rate), factor in zip(FITTED.items(), factors, strict=True)
+    }
+    times = {rate: 1000 * sum(probe.turn_path(own, SOCS[SOC], other).values()) for rate, own in walked.items()}
+    (tmp_path / "probe.txt").write_text(printed(times))
+    soc, read = probe.read(tmp_path / "probe.txt")
+    figures = probe.solve(walked, SOCS[soc], read)
+    assert figures[MODELLED] == pytest.approx(other, rel=0.03)
+    assert all(figures[CAUTIOUS][name] > rate for name, rate in figures[MODELLED].items())
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        str.upper,
+        lambda text: "\n".join(reversed(text.replace("  ", "\t").splitlines())),
+        lambda text: (
+            f"$ triton-qsa info\nDevice:   {SOC}\n[passed; 2 s]\n\n$ triton-qsa probe\n{text}\n[passed; 9 s]\n"
+        ),
+    ],
+    ids=["BOM and CRLF", "capitals", "other order", "in a report"],
+)
+def test_the_file_may_be_saved_in_other_ways(tmp_path, save):
+    (tmp_path / "probe.txt").write_bytes(save(printed(TIMES)).encode())
+    assert probe.read(tmp_path / "probe.txt") == (SOC, TIMES)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (printed(TIMES).encode("utf-16"), "must be UTF-8"),
+        (f"{REHEARSAL}\n{printed(TIMES)}".encode(), "from Triton's interpreter"),
+        (printed(TIMES, "NVIDIA H100").encode(), "from 'NVIDIA H100'"),
+        (printed(dict(list(TIMES.items())[:-1])).encode(), "no time for the probes of program"),
+        (printed(TIMES | {"copy": -3}).encode(), "'-3.00' for copy, which is no positive time"),
+    ],
+    ids=["UTF-16", "rehearsal", "GPU", "cut short", "negative"],
+)
+def test_a_file_that_cannot_serve_is_refused_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "probe.txt").write_bytes(text)
+    with pytest.raises(ValueError, match=cause):
+        probe.read(tmp_path / "probe.txt")

@@ -1,0 +1,159 @@
+"""The modelled time of one call of attention: a sample of its tiles is run, and scaled to the whole."""
+
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from math import ceil
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from triton_qsa.bench.catalogue import PAGE_SIZE
+from triton_qsa.bench.workloads import scatter
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
+from triton_qsa.core.attention.config import TileConfig
+from triton_qsa.core.sizes import BLOCK_SIZE
+from triton_qsa.kernels.attention.tiling import Tiling, tiling
+from tune.chip import rates
+from tune.chip.core import Program
+from tune.chip.run import PLAIN, best_source, execute
+from tune.estimate.call import Estimate, lowered, scaled, whole
+from tune.standin_device import Launch
+
+DIM = 256
+SAMPLED_JOBS = 4  # (tile, KV head) pairs, beside the most typical tile's.
+
+
+@dataclass(eq=False)
+class Call:
+    launches: list[Launch]  # The list of an open `standin_device`.
+    op: str
+    blocks: Blocks
+    heads: tuple[int, int]
+    scattered: bool = False
+    source: str = field(default_factory=best_source)
+
+    def __post_init__(self) -> None:
+        self.unions, self.pool_bytes_from_hbm = cache(self._unions), cache(self._pool_bytes_from_hbm)
+
+    @property
+    def pages(self) -> int:
+        return int(self.blocks.page_table.max()) + 1
+
+    def slots(self, rows: slice | Tensor) -> Tensor:
+        slots = self.blocks.slots(rows, PAGE_SIZE, self.pages).int()  # type: ignore[arg-type]
+        return scatter(slots, self.pages * PAGE_SIZE) if self.scattered else slots
+
+    def arguments(self, rows: Tensor, device: str) -> AttentionCall:
+        """Q, K and V are zero, as no branch depends on a finite value."""
+        q = torch.zeros(len(rows), self.heads[0], DIM, dtype=torch.bfloat16, device=device)
+        cache = torch.zeros(1, PAGE_SIZE, self.heads[1], DIM, dtype=torch.bfloat16, device=device)
+        cache = cache.expand(self.pages, -1, -1, -1).contiguous()
+        indices, table, requests, positions, size = self.blocks
+        selection: Blocks | TokenSlots = Blocks(indices[rows], table, requests[rows], positions[rows], size)
+        if self.op == "sparse_attention":
+            meta = torch.empty(len(rows), self.blocks.width, dtype=torch.int32, device="meta")
+            selection = TokenSlots(meta if device == "meta" else self.slots(rows))
+        return AttentionCall(q, cache, cache, selection, DIM**-0.5, False)
+
+    def _unions(self, tile_rows: int) -> Tensor:
+        """For each tile, about how many entries it has."""
+        indices, _, requests, _, _ = self.blocks
+        tiles = (indices + 2**24 * requests[:, None].long()).split(tile_rows)
+        return torch.tensor([len(tile.unique()) + len(tile) for tile in tiles])
+
+    def _pool_bytes_from_hbm(self, soc: rates.Soc) -> int:
+        """Of K or of V. L2 is taken to keep what consecutive rows touch until it is full, and then to lose it all."""
+        block_bytes = BLOCK_SIZE * self.heads[1] * DIM * 2
+        room = soc.l2_room // (2 * block_bytes)
+        indices, table, requests, _, _ = self.blocks
+        touched = torch.zeros(table.numel() * PAGE_SIZE // BLOCK_SIZE, dtype=torch.bool)
+        fetched = 0
+        for chunk in (indices + requests[:, None] * (len(touched) // len(table))).where(indices >= 0, 0).split(64):
+            touched[chunk] = True
+            if touched.sum() > room:
+                fetched += int(touched.sum())
+                touched.zero_()
+        return (fetched + int(touched.sum())) * block_bytes
+
+
+def _sample(unions: Tensor, count: int) -> Tensor:
+    """With the tiles sorted by their unions and cut into equal shares, the most typical tile of each."""
+    shares = unions.argsort().tensor_split(min(count, len(unions)))
+    return torch.stack(
+        [share[(unions[share] - unions[share].float().mean()).abs().argmin()] for share in shares]
+    ).sort()[0]
+
+
+def _record(call: Call, arguments: AttentionCall, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor]:
+    """The call's launches, and the flags that will say where the tile path served."""
+    from triton_qsa.kernels.attention.launch import attend
+
+    call.launches.clear()
+    with patch("triton_qsa.kernels.common.target.cores", return_value=cores):
+        done = attend(arguments, config)[2]
+    return lowered(call.launches), done
+
+
+class _Walk(NamedTuple):
+    runs: list[tuple[Launch, list[Program]]]
+    tile_share: float
+
+
+@lru_cache(maxsize=4)
+def _walk(call: Call, config: TileConfig, sizes: Tiling, cores: int, tiles: tuple[int, ...] | None) -> _Walk:
+    """Runs these tiles, or all."""
+    rows = torch.arange(len(call.blocks.indices))
+    rows = rows if tiles is None else torch.cat([rows.split(sizes.queries)[tile] for tile in tiles])
+    with patch("triton_qsa.kernels.attention.launch.tiling", return_value=sizes):
+        launches, done = _record(call, call.arguments(rows, "cpu"), config, cores)
+    return _Walk([(own, list(execute(own, PLAIN[call.source]))) for own in launches], float(done.float().mean()))
+
+
+def _work(launch: Launch, unions: Tensor) -> Tensor:
+    """Of each job that the launch deals out to its programs in turn. A tile's is in proportion to its union."""
+    arguments = launch.arguments
+    tiles, heads = ceil(arguments["rows"] / arguments.get("tile_rows", 1)), arguments.get("kv_heads", 1)
+    return (unions if "tile_rows" in arguments else torch.ones(tiles)).repeat_interleave(heads)
+
+
+def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, sample: bool = True) -> tuple[Estimate, float]:
+    """With the share of rows on the tile path. The 910B's and the 910C's cores are alike, so any stand-in will do."""
+    rows, (q_heads, kv_heads) = len(call.blocks.indices), call.heads
+    real, _ = _record(call, call.arguments(torch.arange(rows), "meta"), config, soc.cube_cores)
+    top_k = call.blocks.indices.shape[1]
+    sizes = tiling(config, rows, q_heads // kv_heads, kv_heads, DIM, torch.bfloat16, top_k, soc.cube_cores)
+    unions, pool_bytes = call.unions(sizes.queries), call.pool_bytes_from_hbm(soc)
+
+    def from_hbm(launch: Launch) -> dict[str, Any]:
+        """A chunk's launch is given all the rows from its own on."""
+        own = launch.arguments["rows"]
+        shares = {"k_cache": pool_bytes / rows, "v_cache": pool_bytes / rows} | dict.fromkeys(
+            ("q", "out"), 2 * q_heads * DIM
+        )
+        return {name: own * size for name, size in shares.items()}
+
+    if not sample or sizes.splits > 1 or len(unions) < 3:
+        runs, tile_share = _walk(call, config, sizes, soc.cube_cores, None)
+        return Estimate([(own.kernel.__name__, whole(own, ran, **from_hbm(own))) for own, ran in runs], soc), tile_share
+
+    # One program runs the most typical tile, and then that and some more. The last tile may be short.
+    full = unions[: rows // sizes.queries]
+    typical, others = _sample(full, 1), _sample(full, max(SAMPLED_JOBS // kv_heads, 3))
+    workspace = tuple(buffer._replace(shape=(1, *buffer.shape[1:])) for buffer in sizes.workspace)
+    one_core = replace(sizes, programs=1, workspace=workspace, chunk_tiles=1 + len(others))
+    samples: dict[Any, dict[float, Program]] = {launch.kernel: {} for launch in real}
+    for tiles in (typical, torch.cat([others, typical])):
+        with patch("triton_qsa.kernels.common.target.VECTOR_PROGRAMS_PER_CORE", 1):
+            runs, tile_share = _walk(call, config, one_core, 1, tuple(tiles.tolist()))
+        for launch, (program,) in runs:
+            samples[launch.kernel][float(_work(launch, unions[tiles]).sum())] = program
+
+    launches: list[tuple[str, Any]] = []
+    chunks = {kernel: iter(unions.split(sizes.chunk_tiles)) for kernel in samples}
+    for launch in real:
+        work = _work(launch, next(chunks[launch.kernel]))
+        loads = [float(work[program :: launch.programs].sum()) for program in range(launch.programs)]
+        launches.append((launch.kernel.__name__, scaled(launch, samples[launch.kernel], loads, **from_hbm(launch))))
+    return Estimate(launches, soc), tile_share

@@ -1,0 +1,105 @@
+"""A call's launches, each ready to be timed at any rates, and what they add up to."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tune import inspect_ir
+from tune.chip.core import Copy, Program
+from tune.chip.rates import CACHE_LINE, CAUTIOUS, MODELLED, Rates, Soc
+from tune.chip.timing import LaunchTime, Run, Timed, first_touches, launched, on_chip, traffic, weighed
+from tune.standin_device import Launch
+
+COUNTS = "l2_bytes", "copies", "scalar_instructions", "launches"
+
+
+class LoweringError(Exception):
+    pass
+
+
+def lowered(launches: list[Launch]) -> list[Launch]:
+    """A copy of the list. It raises if one of them is unfit to ship."""
+    for launch in launches:
+        if faults := inspect_ir.faults(launch.compiled.log):
+            raise LoweringError(f"{launch.kernel.__name__}: {faults[0]}")
+    return list(launches)
+
+
+def _weights(works: Sequence[float], work: float, programs: int) -> list[float]:
+    """How many of each sample make `programs` programs with so much work in all."""
+    if len(works) == 1:
+        return [work / works[0]]
+    more = (work - programs * works[0]) / (works[1] - works[0])
+    return [programs - more, more]
+
+
+class Scaled(NamedTuple):
+    """A launch whose time is drawn from one program's. With two samples, what a program pays once isn't scaled."""
+
+    timed: dict[float, Timed]  # By the work that the program was given.
+    loads: Sequence[float]  # Each real program's work.
+
+    def time(self, rates: Rates, soc: Soc) -> LaunchTime:
+        works, samples = list(self.timed), self.timed.values()
+        slowest = list(zip(_weights(works, max(self.loads), 1), samples, strict=True))
+        every = zip(_weights(works, sum(self.loads), len(self.loads)), samples, strict=True)
+        starts = on_chip(rates, soc, program=len(self.loads))
+        cores = LaunchTime(
+            weighed((1, starts), *((weight, sample.path(rates, soc)) for weight, sample in slowest)),
+            weighed(*((weight, sample.busy(rates, soc)) for weight, sample in slowest)),
+            weighed(*((weight, sample.graph.counts) for weight, sample in every)),
+        )
+        return launched(cores, rates, soc)
+
+
+def _among(program: Program, launch: Launch, programs: int) -> Program:
+    """Programs take their jobs in turn, so one program's words of a short-rowed tensor share no cache line."""
+    tensors = ((name, x) for name, x in launch.arguments.items() if isinstance(x, Tensor))
+    narrow = {name for name, x in tensors if x.stride(0) * x.itemsize < CACHE_LINE}
+    spread = Program(program.index, program.cores)
+    spread.trace = [
+        event._replace(what=event.what._replace(address=event.what.address * programs))
+        if isinstance(event.what, Copy) and event.what.tensor in narrow
+        else event
+        for event in program.trace
+    ]
+    return spread
+
+
+def scaled(launch: Launch, samples: dict[float, Program], loads: Sequence[float], **sizes: float) -> Scaled:
+    """`launch` is the real one. `sizes` has the bytes that come from HBM, for tensors where that isn't all of them."""
+    moved = weighed(*zip(_weights(list(samples), sum(loads), len(loads)), map(traffic, samples.values()), strict=True))
+    misses = first_touches(launch, moved, **sizes)
+    return Scaled({work: Timed(_among(own, launch, len(loads)), misses) for work, own in samples.items()}, loads)
+
+
+def whole(launch: Launch, programs: list[Program], **sizes: float) -> Run:
+    """The same where every program was run."""
+    misses = first_touches(launch, weighed(*((1, traffic(program)) for program in programs)), **sizes)
+    return Run({program.index: Timed(program, misses) for program in programs}, list(range(len(programs))), launch.wave)
+
+
+class Estimate(NamedTuple):
+    launches: list[tuple[str, Run | Scaled]]  # Each with its kernel's name.
+    soc: Soc
+
+    def us(self, rates: Rates) -> float:
+        return sum(launch.time(rates, self.soc).us for _, launch in self.launches)
+
+    def record(self, figures: dict[str, Rates]) -> dict[str, Any]:
+        """All but `cautious_us` are at the modelled rates. Times are in microseconds."""
+        times = [(name.removesuffix("_kernel"), own.time(figures[MODELLED], self.soc)) for name, own in self.launches]
+        counts = weighed(*((1, time.counts) for _, time in times))
+        path = weighed(*((us, {(name, *key): 1}) for name, time in times for key, us in time.path.items() if us))
+        return {
+            "modelled_us": sum(time.us for _, time in times),
+            "cautious_us": self.us(figures[CAUTIOUS]),
+            **{name: round(counts.get(name, 0)) for name in COUNTS},
+            "kernels": weighed(*((time.us, {name: 1}) for name, time in times)),
+            "pipes": weighed(*((us, {f"{name} {lane}": 1}) for name, time in times for lane, us in time.busy.items())),
+            "critical_path": [
+                dict(zip(("kernel", "pipe", "cause", "us"), (*key, path[key]), strict=True))
+                for key in sorted(path, key=path.__getitem__, reverse=True)
+            ],
+        }
