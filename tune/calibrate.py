@@ -30,7 +30,7 @@ from tune.fit import Measurement, fit
 from tune.processes import in_new_processes
 from tune.standin_device import Launch, standin_device
 
-CASES = Path(__file__).with_name("cases.toml")
+CASES = sorted(Path(__file__).with_name("cases").glob("*.toml"))
 DOUBT = 0.2  # The error that we expect of the model on any kernel.
 # No limit of L2 is known. These are the most that any case moves, 4.1 TB/s, and what packed CANN does, 3.15 TB/s.
 L2_NS_PER_MIB = {MODELLED: 2**20 / 4100, CAUTIOUS: 2**20 / 3150}
@@ -173,13 +173,15 @@ def _report(cases: dict[str, Measurement], figures: dict[str, Rates], left_out: 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tune.calibrate", description=__doc__)
     parser.add_argument("folder", type=Path, help="has each kernel's file, whose run(**shape) launches it")
-    parser.add_argument("--cases", type=Path, default=CASES, metavar="FILE", help="in place of tune/cases.toml")
+    parser.add_argument("--cases", type=Path, nargs="+", default=CASES, metavar="FILE", help="in place of tune/cases/*")
     parser.add_argument("--fit", action="store_true", help="fit the rates again, and rewrite tune/chip/rates.json")
     args = parser.parse_args()
-    try:
-        kernels = msgspec.toml.decode(args.cases.read_text("utf-8-sig"), type=dict[str, list[Kernel]])["kernel"]
-    except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
-        parser.error(f"{args.cases} is not a list of [[kernel]] tables: {error}")
+    kernels = []
+    for path in args.cases:
+        try:
+            kernels += msgspec.toml.decode(path.read_text("utf-8-sig"), type=dict[str, list[Kernel]])["kernel"]
+        except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
+            parser.error(f"{path} is not a list of [[kernel]] tables: {error}")
     for kernel in kernels:
         if not (path := args.folder / f"{kernel.file}.py").exists():
             parser.error(f"there is no {path}, which should hold {kernel.source}")
