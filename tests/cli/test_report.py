@@ -127,6 +127,6 @@ def test_the_real_commands(monkeypatch, tmp_path):
     monkeypatch.setattr(report, "WORKLOADS", ("decode-1x4",))
     assert main(["report", str(tmp_path / "report.txt")]) == 0
     text = (tmp_path / "report.txt").read_text()
-    for line in "no ~/triton_qsa/CPU-", r"All \d+ checks passed", r"2 x 256 in 8 MiB +\d", r"einsum and topk +\d":
+    for line in "no ~/triton_qsa/CPU-", r"All \d+ checks passed", r"probe copy +\S+ ns", r"einsum and topk +\d":
         assert re.search(line, text)
     assert str(tmp_path) not in text

@@ -133,4 +133,4 @@ def test_a_shipped_table_covers_every_shipped_shape(stack):
 def test_each_distinct_table_is_shipped_once_and_a_soc_shares_only_that_of_its_like():
     tables = [table.read(path).entries for path in lookup.SHIPPED.iterdir()]
     assert len(set(tables)) == len(tables)
-    assert all(SOCS[soc] == SOCS[sibling] for soc, sibling in lookup.SIBLINGS.items() if soc in SOCS)
+    assert all(SOCS[soc].cube_cores == SOCS[own].cube_cores for soc, own in lookup.SIBLINGS.items() if soc in SOCS)

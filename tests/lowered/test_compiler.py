@@ -102,7 +102,7 @@ def work(request, launches):
 def test_model_counts_copies_and_overlaps_only_what_the_flags_allow(work, multibuffer):
     copy[(1,)](X, Y, 2**16, 8192, multibuffer=multibuffer)
     done, load, store = work(load_kib=10, store_kib=20), 320, 640
-    assert (done["copies"], done["l2_bytes"]) == (16, 2 * X.nbytes)
+    assert (done["copies"], done["l2_bytes"]) == (16, 2 * X.nbytes + 48)  # The core fetches its arguments too.
     assert (done["vector0 MTE2"], done["vector0 MTE3"]) == pytest.approx((8 * load, 8 * store))
     assert done["cycles"] == pytest.approx((1 if multibuffer else 8) * load + 8 * store)
 

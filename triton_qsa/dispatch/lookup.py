@@ -23,7 +23,7 @@ VARIABLE = "TRITON_QSA_TABLES"
 DEFAULT = "built-in default"
 SHIPPED = Path(__file__).parent / "tables"
 
-# These SoCs get another's shipped table: one with the same cores and clock, or if we don't know theirs, as many cores.
+# These SoCs get the shipped table of one with as many cores, and where we can, the same clock.
 SIBLINGS = {
     "Ascend910_9363": "Ascend910_9362",
     "Ascend910_9372": "Ascend910_9362",

@@ -1,6 +1,6 @@
-"""The model's rates. docs/model.md gives their sources; change one only with a new source.
+"""The model's rates. docs/model.md gives each constant's source; change one only with a new source.
 
-The constants are published. The rates in FITTED are not, and `python -m tune.calibrate` fits them into `rates.json`.
+Nobody has published the rates in FITTED, so `python -m tune.calibrate` fits them into `rates.json`.
 """
 
 from functools import cache
@@ -15,6 +15,7 @@ class Soc(NamedTuple):
     cube_cores: int
     mhz: int
     l2_mib: int
+    hbm_share: float = 1  # Of the bandwidth that the other chips have.
 
     @property
     def l2_room(self) -> int:
@@ -23,13 +24,13 @@ class Soc(NamedTuple):
 
 
 SOCS = {
-    "Ascend910_9362": Soc(20, 1500, 168),
+    "Ascend910_9362": Soc(20, 1500, 168, 2 / 3),
     "Ascend910_9382": Soc(24, 1800, 192),
     "Ascend910_9392": Soc(24, 1850, 192),
     "Ascend910B1": Soc(24, 1850, 192),
     "Ascend910B2": Soc(24, 1800, 192),
     "Ascend910B3": Soc(20, 1800, 192),
-    "Ascend910B4": Soc(20, 1500, 96),
+    "Ascend910B4": Soc(20, 1500, 96, 2 / 3),
 }
 
 QUEUE_DEPTH = 32  # Instructions that the scalar unit may have issued to a pipe, and that it hasn't yet done.
@@ -49,7 +50,7 @@ GATHERED = 5
 SORTED = 2
 _LANES_A_CYCLE = dict.fromkeys(("VEXP", "VLN", "VSQRT"), 32)
 # Cycles a repeat.
-_SLOW = {"VDIV": 4, "VMLA": 6, "VMADD": 6, "VCADD": 7}
+_SLOW = {"VDIV": 4, "VCADD": 7}
 
 
 def repeat_cycles(name: str, sources: int, lanes: int = 64) -> float:
@@ -107,4 +108,6 @@ def microseconds(rates: Rates, name: str, soc: Soc) -> float:
     """Of one of `name`. A name that isn't a rate's is some cycles of published work."""
     if name not in FITTED:
         return 1 / soc.mhz
+    if name == "hbm_mib":
+        return rates[name] / 1000 / soc.hbm_share
     return rates[name] / (soc.mhz if FITTED[name].unit == "cycles" else 1000)

@@ -301,7 +301,8 @@ class ScheduleCore(Core):
         elif op == "vsel":  # It passes the condition's address through UB.
             self.by_scalar_unit(1)
         tensors = [x for x in inputs if isinstance(x, Memref)]
-        self._note_vector(op, rates.repeat_cycles(op.upper(), len(tensors)) * max(map(_vectors, [out, *tensors])))
+        cycles = rates.repeat_cycles(op.upper(), len(tensors), rates.VECTOR_BYTES // out.dtype.itemsize)
+        self._note_vector(op, cycles * max(map(_vectors, [out, *tensors])))
 
     def varange(self, out: Memref, offset: list[int], strides: list[int], text: str) -> None:
         self.use("V", out)
