@@ -23,6 +23,8 @@ from triton_qsa.kernels.common import launcher
 from triton_qsa.ops.attention import block_sparse_attention
 from triton_qsa.ops.checks import INTEGERS
 
+GRAPH_CALLS = 10  # In one graph, so that its own launch and the sync count for little.
+
 
 class WrongResultError(Exception):
     pass
@@ -62,7 +64,19 @@ def time_us(call: Callable[[], Any], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def measure(call: Callable[[], Any], inputs: Inputs, runs: int) -> dict[str, float | None]:
+def times_us(call: Callable[[], Any], device: torch.device, runs: int, graph: bool) -> list[float]:
+    """With `graph`, they are those of a CUDA graph's replay, which leaves out the host's work."""
+    if not graph:
+        return [time_us(call, device) for _ in range(runs)]
+    captured = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        for _ in range(GRAPH_CALLS):
+            call()
+    captured.replay()  # The first one uploads it.
+    return [time_us(captured.replay, device) / GRAPH_CALLS for _ in range(runs)]
+
+
+def measure(call: Callable[[], Any], inputs: Inputs, runs: int, graph: bool = False) -> dict[str, float | None]:
     device = inputs.device
     module = torch.get_device_module(device)
     result, tile_share = first_call(call)  # This one compiles.
@@ -77,12 +91,12 @@ def measure(call: Callable[[], Any], inputs: Inputs, runs: int) -> dict[str, flo
         call()
         peak = (module.max_memory_allocated(device) - before) / 2**20
 
-    p20, p50, p80 = np.percentile([time_us(call, device) for _ in range(runs)], [20, 50, 80]).tolist()
+    p20, p50, p80 = np.percentile(times_us(call, device, runs, graph), [20, 50, 80]).tolist()
     return {"p20_us": p20, "p50_us": p50, "p80_us": p80, "tflops": inputs.useful_flops / p50 / 1e6, "peak_mib": peak,
             "tile_share": tile_share}  # fmt: skip
 
 
-def planning_us(inputs: AttentionInputs, runs: int) -> float:
+def planning_us(inputs: AttentionInputs, runs: int, graph: bool = False) -> float:
     """The block op's median time when none of its attention kernels is launched."""
 
     def plan_only(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
@@ -91,7 +105,7 @@ def planning_us(inputs: AttentionInputs, runs: int) -> float:
 
     with launcher.launching_with(plan_only):
         call = partial(block_sparse_attention, *inputs.batch, backend=TRITON)
-        return float(np.median([time_us(call, inputs.device) for _ in range(runs)]))
+        return float(np.median(times_us(call, inputs.device, runs, graph)))
 
 
 def dispatch_overhead_us(device: torch.device, calls: int = 5000) -> float:

@@ -38,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench = commands.add_parser("bench", help="time the ops beside every peer that imports")
     add_model(bench, add_inputs(bench))
     bench.add_argument("--runs", type=positive, default=20, metavar="N", help="timed calls of each (default: 20)")
+    bench.add_argument("--graph", action="store_true", help="time the calls in a CUDA graph, as a server runs decode")
     add_model(commands.add_parser("info", help="print the device, the versions and the available backends"))
     commands.add_parser("probe", help="time one small kernel for each rate of the cost model")
     report = commands.add_parser("report", help="run info, check, probe and a short bench, into one file to send")

@@ -32,12 +32,12 @@ COLUMNS = {"p20_us": ("p20 us", ".0f"), "p50_us": ("p50 us", ".0f"), "p80_us": (
            "ratio": ("x ours", ".2f")}  # fmt: skip
 
 
-def _contest(op: str, inputs: Inputs, runs: int) -> Iterator[dict[str, Any]]:
+def _contest(op: str, inputs: Inputs, runs: int, graph: bool) -> Iterator[dict[str, Any]]:
     """A record for each contender. `ratio` is its median time over that of the first of ours."""
     ours = None
     for name, prepare in contenders(op, inputs.device.type).items():
         try:
-            record: dict[str, Any] = measure(prepare(inputs), inputs, runs)
+            record: dict[str, Any] = measure(prepare(inputs), inputs, runs, graph)
         except Exception as error:
             if isinstance(error, UnsuitedError if is_ours(name) else (ImportError, ValueError)):
                 yield {"contender": name, "skipped": str(error)}
@@ -66,12 +66,12 @@ def _records(options: Namespace, shapes: list[Shape], top_k: int, device: torch.
             timed_ops.add(shape.op)
             case = {"workload": name, "shape": shape.label, "q_heads": shape.q_heads, "kv_heads": shape.kv_heads,
                     "dim": shape.dim, "dtype": shape.dtype}  # fmt: skip
-            for record in _contest(shape.op, inputs, options.runs):
+            for record in _contest(shape.op, inputs, options.runs, options.graph):
                 if "skipped" not in record:
                     progress.print(f"  {record['contender']}:", record.get("failed") or f"{record['p50_us']:.0f} us")
                 if INDEXER in timed_ops and record["contender"] == "triton block op" and "p50_us" in record:
                     assert isinstance(inputs, AttentionInputs)  # A whole layer shows its planning apart.
-                    record["planning_us"] = planning_us(inputs, options.runs)
+                    record["planning_us"] = planning_us(inputs, options.runs, options.graph)
                 yield case | size | record
 
 
@@ -111,6 +111,8 @@ def run(options: Namespace) -> int:
     device = machine.default_device()
     if device.type != "cpu" and machine.interpreting():
         raise ValueError("TRITON_INTERPRET is set, and the interpreter's times mean nothing")
+    if options.graph and device.type != "cuda":
+        raise ValueError("--graph needs an NVIDIA GPU")
     print_stack(device)
     if device.type == "cpu":
         print(f"With no NPU or GPU, only the torch backend is timed, on each workload's last {CPU_ROWS} rows.")
@@ -119,7 +121,7 @@ def run(options: Namespace) -> int:
 
     records: list[dict[str, Any]] = []
     stack = {"device": machine.device_name(device), "versions": machine.versions(device), "dispatch_us": overhead}
-    result = {**stack, "complete": False, "records": records}
+    result = {**stack, "graph": options.graph, "complete": False, "records": records}
     try:
         for record in _records(options, shapes, top_k, device):
             records.append(record)
