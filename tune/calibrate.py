@@ -93,14 +93,15 @@ def _runs(launches: list[Launch], kernel: Kernel) -> list[Run]:
 
 @contextmanager
 def _like_3_2() -> Iterator[None]:
-    """Takes out of triton-ascend 3.6 three large changes that the 3.2 line lacks.
+    """Takes out of triton-ascend 3.6 four large changes that the 3.2 line lacks.
 
-    It has one wave of programs loop over the grid, it may merge programs, and it gives the scalar unit every copy
-    within UB that it can't prove to be aligned.
+    It has one wave of programs loop over the grid, it may merge programs, it overlaps the cube's and the vector cores'
+    parts of many more loops, and it gives the scalar unit every copy within UB that it can't prove to be aligned.
     """
     from triton import JITFunction
 
     record, lower = JITFunction.run, Compiler.lower
+    defaults = {"enable_graph_optimize": False, "set_workspace_multibuffer": 1, "tile_mix_vector_loop": 1}
 
     def without_scalar_copies(compiler: Compiler, linalg: str, options: list[str]) -> Lowered:
         log, streams = lower(compiler, linalg, options)
@@ -110,7 +111,7 @@ def _like_3_2() -> Iterator[None]:
 
     with (
         patch("triton.backends.ascend.compiler._is_auto_map_parallel_blocks_enabled", return_value=False),
-        patch.object(JITFunction, "run", lambda *args, **own: record(*args, **own | {"enable_graph_optimize": False})),
+        patch.object(JITFunction, "run", lambda *args, **own: record(*args, **defaults | own)),
         patch.object(Compiler, "lower", without_scalar_copies),
     ):
         yield

@@ -79,7 +79,7 @@ FITTED = {
     "scalar_miss": Rate("ns", 150, 2),
     "vector_latency": Rate("cycles", 28, 1.5),
     "flag": Rate("cycles", 15, 3),
-    "cross_core_flag": Rate("ns", 400, 2),
+    "cross_core_flag": Rate("ns", 400, 1.3),
     "copy": Rate("ns", 25, 2),
     "burst": Rate("ns", 2, 3),
     "copy_latency": Rate("ns", 120, 2),
