@@ -21,6 +21,7 @@ MODEL |= {"indexer_n_heads": 4, "indexer_head_dim": 64}
 ELSEWHERE = {
     "make ": ".ci/run",
     "pip install .": "tests/test_install.py",
+    "python -m tune.model ": "tests/tune/test_probe.py",
     "python -m sglang.": "tests/integrations/sglang/test_docs.py",
     "TRITON_QSA_SGLANG=1 python -m sglang.": "tests/integrations/sglang/test_docs.py",
 }

@@ -1,13 +1,19 @@
 """From what `triton-qsa probe` prints to the model's rates."""
 
+import json
+import os
+import shlex
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
 import pytest
 
+from tests.support import ROOT, doc_commands
 from triton_qsa.bench.probes import LINE, REHEARSAL
 from tune import probe
-from tune.chip.rates import CAUTIOUS, FITTED, MODELLED, SOCS
+from tune.chip.rates import CAUTIOUS, FITTED, MODELLED, SOCS, shipped
 from tune.processes import in_new_processes
 
 SOC = "Ascend910_9382"
@@ -24,18 +30,33 @@ def walked(huawei_compiler):
     return in_new_processes([partial(probe.walk, SOC)])[0]
 
 
+def printed_at(rates, walked):
+    return printed({rate: 1000 * sum(probe.turn_path(own, SOCS[SOC], rates).values()) for rate, own in walked.items()})
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_probes_that_the_model_timed_at_other_rates_give_those_rates_back(walked, tmp_path, seed):
     factors = np.random.default_rng(seed).uniform(-0.8, 0.8, len(FITTED))
     other = {
         name: rate.guess * rate.doubt**factor for (name, rate), factor in zip(FITTED.items(), factors, strict=True)
     }
-    times = {rate: 1000 * sum(probe.turn_path(own, SOCS[SOC], other).values()) for rate, own in walked.items()}
-    (tmp_path / "probe.txt").write_text(printed(times))
+    (tmp_path / "probe.txt").write_text(printed_at(other, walked))
     soc, read = probe.read(tmp_path / "probe.txt")
     figures = probe.solve(walked, SOCS[soc], read)
     assert figures[MODELLED] == pytest.approx(other, rel=0.03)
     assert all(figures[CAUTIOUS][name] > rate for name, rate in figures[MODELLED].items())
+
+
+def test_the_docs_commands_model_a_call_at_the_shipped_rates_and_at_a_files(walked, tmp_path):
+    (tmp_path / "probe.txt").write_text(printed_at(shipped()[CAUTIOUS], walked))
+    small = "--op", "block_sparse_attention", "--heads", "12,1", "--workload", "decode-1x1", "--json", "out.json"
+    records = []
+    for command in doc_commands("python -m tune.model"):
+        arguments = sys.executable, *shlex.split(command)[1:], *small
+        subprocess.check_call(arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        records += json.loads((tmp_path / "out.json").read_text())
+    plain, probed = records
+    assert probed["modelled_us"] == pytest.approx(plain["cautious_us"], rel=0.02)
 
 
 @pytest.mark.parametrize(
