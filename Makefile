@@ -1,6 +1,12 @@
 # Each target sets up the environment that it needs, under .venv*.
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= torch
+# SGLang and the compilers of CANN 9.0 and 9.1 have no build for Python 3.14. They get what their NPU images have.
+OLDER_PYTHON ?= python3.11
+OLDER_TORCH ?= torch==2.13.0
+OLDEST_PYTHON ?= python3.10
+# Stock Triton has a build for the newest Python, and triton-ascend has none.
+NEWEST_PYTHON ?= python3.15
 SGLANG_TESTS := tests/integrations/sglang
 
 # An NPU image keeps its own torch and Triton, and an NVIDIA machine uses the Triton that comes with torch.
@@ -12,12 +18,11 @@ GPU := $(shell command -v nvidia-smi)
 # another Triton, they would make pip replace torch.
 extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
-packages = $(CURDIR)/$(1)/$(shell $(PYTHON) -c "import sys; print('lib/python%d.%d/site-packages' % sys.version_info[:2])")
+packages = $(CURDIR)/$(1)/$(shell $(OLDER_PYTHON) -c "import sys; print('lib/python%d.%d/site-packages' % sys.version_info[:2])")
 
 # Python compiles only the modules that get used, which saves minutes. It must be allowed to keep what it compiled.
 PIP := pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
-PYTHON_3_10 ?= python3.10
 
 # One target for each compiler lowers the kernels, and runs what the compiler made. $(1) is the environment.
 910C := Ascend910_9362
@@ -47,6 +52,7 @@ test-cann-9.0 test-cann-9.1: test-%: .venv-%/ready
 test-cann-9.3: .venv/ready
 	$(call lower,$(<D),$(910C),shipped)
 	$(call lowered,$(<D),$(910C),tests/lowered tests/properties)
+	$(call lowered,$(<D),Ascend910B4,tests/lowered/test_kernels.py::test_attention)
 
 test-3.2.0: .venv-3.2/ready
 	$(call lower,$(<D),$(910C),quick)
@@ -62,6 +68,7 @@ test-950: .venv/ready
 
 test-gpu: .venv-gpu/ready
 	$(call lower,$(<D),sm_90,quick)
+	$(<D)/bin/triton-qsa check --heads 4,1
 
 test-sglang: .venv/ready .venv-sglang/ready
 	.venv/bin/python -m tests.integrations.tiny_models build/tiny-qwen4
@@ -121,20 +128,20 @@ environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready
 	touch $@
 
 .venv-3.2/ready: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(PIP) '$(TORCH)' -e '.[test]'
+	$(OLDER_PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP) '$(OLDER_TORCH)' -e '.[test]'
 	$(@D)/bin/pip uninstall -q -y triton
 	$(@D)/bin/$(PIP) $(call extra,ascend-3-2)
 	touch $@
 
 .venv-gpu/ready: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(PIP) '$(TORCH)' triton -e .
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP) torch triton -e .
 	touch $@
 
 .venv-sglang/ready: pyproject.toml $(wildcard $(SGLANG_TESTS)/requirements*.txt)
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(PIP) '$(TORCH)'
+	$(OLDER_PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP) '$(OLDER_TORCH)'
 	$(@D)/bin/$(PIP) -e . hypothesis pytest -r $(SGLANG_TESTS)/requirements.txt
 	$(@D)/bin/$(PIP) $(call extra,ascend)
 	$(@D)/bin/$(PIP) --no-deps -r $(SGLANG_TESTS)/requirements-no-deps.txt
@@ -142,18 +149,22 @@ environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready
 
 # It has no torch, which for this Python would bring several GB of CUDA.
 .venv-python-3.10/ready: pyproject.toml
-	$(PYTHON_3_10) -m venv $(@D)
+	$(OLDEST_PYTHON) -m venv $(@D)
 	$(@D)/bin/$(PIP) pytest $(filter-out "torch%,$(call extra,dependencies))
 	$(@D)/bin/$(PIP) --no-deps -e .
 	touch $@
 
-# Each of these has its own AscendNPU-IR, and sees the packages of the environment that it is made from.
-.venv-cann-9.0/ready .venv-cann-9.1/ready: .venv/ready
+.venv-cann-9.1/ready: pyproject.toml
+	$(OLDER_PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP) '$(OLDER_TORCH)' -e '.[test]'
+	$(@D)/bin/$(PIP) $(call extra,ascend) ascendnpu-ir==1.2.0
+	touch $@
+
+# Each of these has CANN 9.0's AscendNPU-IR, and sees the packages of the environment that it is made from.
+.venv-cann-9.0/ready: .venv-cann-9.1/ready
 .venv-3.2-cann-9.0/ready: .venv-3.2/ready
-.venv-cann-9.0/ready .venv-3.2-cann-9.0/ready: NPU_IR := 1.1.0
-.venv-cann-9.1/ready: NPU_IR := 1.2.0
-.venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/$(PIP) --ignore-installed ascendnpu-ir==$(NPU_IR)
+.venv-cann-9.0/ready .venv-3.2-cann-9.0/ready:
+	$(OLDER_PYTHON) -m venv $(@D)
+	$(@D)/bin/$(PIP) --ignore-installed ascendnpu-ir==1.1.0
 	echo 'import site; site.addsitedir("$(call packages,$(<D))")' > '$(call packages,$(@D))/base.pth'
 	touch $@
