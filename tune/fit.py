@@ -16,6 +16,7 @@ from tune.chip.timing import Tally
 
 ROUNDS = 12
 CLOSE = 0.002  # The bound is good enough when it is this near to the model.
+OPEN = 4  # The factor by which a guess may be wrong, beside trusted measurements.
 _GUESSES, _DOUBTS = np.log([[rate.guess, rate.doubt] for rate in FITTED.values()]).T
 
 
@@ -59,15 +60,23 @@ def fit(
     weights: Sequence[float],
     least: Rates | None = None,
     start: Rates | None = None,
+    *,
+    trusted: bool = False,
 ) -> Fit:
-    """Least squares on the logarithms. Each rate is also drawn towards its guess. Some may have a `least` value."""
+    """Least squares on the logarithms. Each rate is also drawn towards its guess. Some may have a `least` value.
+
+    `trusted` measurements are believed however surprising they are. Then a guess only settles what they leave open.
+    """
+    guess_doubts = np.full_like(_DOUBTS, np.log(OPEN)) if trusted else _DOUBTS
     targets, doubts = np.log([own.us for own in measurements]), np.array([own.doubt for own in measurements])
 
     def residuals_and_slopes(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         paths = np.array([own.longest_seen(logs) for own in measurements])
-        errors, slopes = _tempered((np.log(paths.sum(1)) - targets) / doubts)
+        errors = (np.log(paths.sum(1)) - targets) / doubts
+        errors, slopes = (errors, np.ones_like(errors)) if trusted else _tempered(errors)
         shares = paths[:, :-1] * (np.sqrt(weights) * slopes / doubts / paths.sum(1))[:, None]
-        return np.r_[np.sqrt(weights) * errors, (logs - _GUESSES) / _DOUBTS], np.r_[shares, np.diag(1 / _DOUBTS)]
+        pulls = (logs - _GUESSES) / guess_doubts
+        return np.r_[np.sqrt(weights) * errors, pulls], np.r_[shares, np.diag(1 / guess_doubts)]
 
     bounds = np.log([(least or {}).get(name, 1e-3) for name in FITTED]), np.inf
     logs = np.maximum(np.log([start[name] for name in FITTED]) if start else _GUESSES, bounds[0])

@@ -36,6 +36,7 @@ from tune.processes import in_new_processes
 from tune.standin_device import standin_device, standin_stack
 
 OPS = BLOCK_OP, TOKEN_OP
+DEFAULT_SOC = "Ascend910_9362"
 PACKED_CANN_US = 3.17  # Per row and KV head at 2,048 slots, as profiled by Huawei on 20 cores.
 Record = dict[str, Any]
 
@@ -126,7 +127,7 @@ def _lines(record: Record, args: argparse.Namespace) -> list[str]:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tune.model", description=__doc__)
     add = parser.add_argument
-    add("--soc", choices=SOCS, default="Ascend910_9362")
+    add("--soc", choices=SOCS, help=f"by default, that of --rates, or else {DEFAULT_SOC}")
     add("--op", nargs="*", choices=OPS, default=OPS)
     add_inputs(parser)
     add("--pipes", type=int, default=2, metavar="N", help="show the N busiest pipes")
@@ -138,7 +139,8 @@ def _parse() -> argparse.Namespace:
         help="run the scheduled IR, even where the compiler gives the instruction stream")  # fmt: skip
     args = parser.parse_args()
     try:
-        args.figures = rates_from(args.rates) if args.rates else shipped()
+        soc, args.figures = rates_from(args.rates) if args.rates else (DEFAULT_SOC, shipped())
+        args.soc = args.soc or soc
         if args.timeline:
             args.timeline.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:

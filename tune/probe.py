@@ -11,7 +11,7 @@ import torch
 
 from triton_qsa.bench.probes import READ_LINE, REHEARSAL
 from triton_qsa.dispatch.lookup import SIBLINGS
-from tune.chip.rates import CAUTIOUS, FITTED, MODELLED, SOCS, Rates, Soc
+from tune.chip.rates import CAUTIOUS, FITTED, MODELLED, SOCS, Rates, Soc, shipped
 from tune.chip.run import PLAIN, best_source, execute
 from tune.chip.timing import Run, Tally, Timed, weighed
 from tune.estimate.call import lowered
@@ -20,7 +20,7 @@ from tune.processes import in_new_processes
 from tune.standin_device import standin_device
 
 TURNS = 24  # Enough to fill the queues.
-DOUBT = 0.01
+DOUBT, MISFIT = 0.01, 0.1  # The error that we expect on a probe, and one that is worth a warning.
 Walked = tuple[list[Run], list[Run]]  # The launches for TURNS, and for twice as many.
 
 
@@ -70,12 +70,21 @@ def read(path: Path) -> tuple[str, dict[str, float]]:
 
 
 def solve(walked: dict[str, Walked], soc: Soc, times: dict[str, float]) -> dict[str, Rates]:
-    """The rates of the two figures, from the probes' nanoseconds."""
+    """The rates of the two figures, from the probes' nanoseconds. It prints them, and how well they fit."""
     measured = [Measurement(ns / 1000, DOUBT, partial(turn_path, walked[rate], soc)) for rate, ns in times.items()]
-    return dict(zip((MODELLED, CAUTIOUS), fit(measured, [1] * len(measured)), strict=True))
+    best, slow = fit(measured, [1] * len(measured), trusted=True)
+    print(f"{'rate':20}{'yours':>9}{'cautious':>9}{'shipped':>9}{'':8}the model's error on its probe")
+    errors = {rate: own.modelled_us(best) / own.us - 1 for rate, own in zip(times, measured, strict=True)}
+    for rate, error in errors.items():
+        values = "".join(f"{own[rate]:9.4g}" for own in (best, slow, shipped()[MODELLED]))
+        print(f"{rate:20}{values} {FITTED[rate].unit:7}{error:+.0%}")
+    if misfits := [rate for rate, error in errors.items() if abs(error) > MISFIT]:
+        print(f"No rates explain the probes of {', '.join(misfits)}, so the model is wrong for this chip in some way.")
+    return {MODELLED: best, CAUTIOUS: slow}
 
 
-def rates_from(path: Path) -> dict[str, Rates]:
+def rates_from(path: Path) -> tuple[str, dict[str, Rates]]:
+    """With the SoC that they are of."""
     soc, times = read(path)
     (walked,) = in_new_processes([partial(walk, soc)])
-    return solve(walked, SOCS[soc], times)
+    return soc, solve(walked, SOCS[soc], times)

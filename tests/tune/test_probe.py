@@ -47,15 +47,32 @@ def test_probes_that_the_model_timed_at_other_rates_give_those_rates_back(walked
     assert all(figures[CAUTIOUS][name] > rate for name, rate in figures[MODELLED].items())
 
 
+@pytest.mark.parametrize("rate", ["hbm_mib", "l2_mib", "flag", "store_kib", "cross_core_flag"])
+def test_a_rate_that_is_far_from_its_guess_comes_back(walked, capsys, rate):
+    other = shipped()[MODELLED] | {rate: 3 * shipped()[MODELLED][rate]}
+    times = {name: 1000 * sum(probe.turn_path(own, SOCS[SOC], other).values()) for name, own in walked.items()}
+    assert probe.solve(walked, SOCS[SOC], times)[MODELLED][rate] == pytest.approx(other[rate], rel=0.03)
+    assert "No rates explain" not in capsys.readouterr().out
+
+
+def test_times_that_no_rates_explain_are_named(walked, capsys):
+    at_shipped = (1000 * sum(probe.turn_path(own, SOCS[SOC], shipped()[MODELLED]).values()) for own in walked.values())
+    times = dict(zip(walked, at_shipped, strict=True))
+    probe.solve(walked, SOCS[SOC], times | {"hbm_latency": times["scalar_miss"] / 4})  # HBM can't be nearer than L2.
+    assert "No rates explain the probes of scalar_miss, hbm_latency" in capsys.readouterr().out
+
+
 def test_the_docs_commands_model_a_call_at_the_shipped_rates_and_at_a_files(walked, tmp_path):
     (tmp_path / "probe.txt").write_text(printed_at(shipped()[CAUTIOUS], walked))
     small = "--op", "block_sparse_attention", "--heads", "12,1", "--workload", "decode-1x1", "--json", "out.json"
     records = []
     for command in doc_commands("python -m tune.model"):
-        arguments = sys.executable, *shlex.split(command)[1:], *small
+        chip = () if "--rates" in command else ("--soc", SOC)  # The file names its own.
+        arguments = sys.executable, *shlex.split(command)[1:], *small, *chip
         subprocess.check_call(arguments, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)})
         records += json.loads((tmp_path / "out.json").read_text())
     plain, probed = records
+    assert probed["soc"] == SOC
     assert probed["modelled_us"] == pytest.approx(plain["cautious_us"], rel=0.02)
 
 

@@ -15,7 +15,7 @@ from triton_qsa.kernels.common.launcher import launch
 
 WORDS_IN_L2, WORDS_IN_HBM = 2**22, 2**28
 PIECE = 2**14  # The most words that a turn moves.
-HEAD_START = 16_000_000  # Turns of arithmetic, or over 0.1 s, during which the host queues a probe's launches.
+HEAD_START = 16_000_000  # The least turns of arithmetic during which the host queues a probe's launches.
 RUNS = 9
 
 
@@ -87,12 +87,16 @@ class Probe:
 
     def time_ns(self, bench: Bench, turns: int, head_start: int = HEAD_START, runs: int = RUNS) -> float:
         """Of one turn, from how much longer twice as many take. So the host's own time doesn't count."""
+        head_start *= self.method is Bench.launches
 
         def call(count: int) -> None:
-            bench.scalar(head_start if self.method is Bench.launches else 0)
+            bench.scalar(head_start)
             self(bench, count)
 
         call(2 * turns)  # This one compiles, and brings the memory into L2.
+        if head_start:  # However slow the host is, it must have queued them all before the device needs the first.
+            queuing, busy = (time_us(own, bench.device) for own in (partial(self, bench, 2 * turns), partial(call, 0)))
+            head_start = int(head_start * max(1, 2 * queuing / busy))
         times = [[time_us(partial(call, count), bench.device) for count in (turns, 2 * turns)] for _ in range(runs)]
         return 1000 * median(twice - once for once, twice in times) / turns
 
