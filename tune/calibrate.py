@@ -10,10 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from inspect import signature
 from itertools import cycle
 from pathlib import Path
 from statistics import median
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from unittest.mock import patch
 
 import msgspec
@@ -22,7 +23,7 @@ from triton_qsa.core.files import replace_file
 from tune.chip import rates
 from tune.chip.core import Program
 from tune.chip.rates import CAUTIOUS, FITTED, MODELLED, SOCS, Rates
-from tune.chip.run import execute
+from tune.chip.run import SCHEDULE, best_source, execute
 from tune.chip.stream.core import StreamCore
 from tune.chip.timing import Run, Tally, Timed, first_touches, traffic, weighed
 from tune.compiler import Compiler, Lowered
@@ -38,10 +39,14 @@ LONG_US, TARGET = 100, 0.3
 MOST_PROGRAMS, MOST_EVENTS = 64, 200_000  # Of each launch, programs are run until one of these is passed.
 
 
+class CaseError(Exception):
+    pass
+
+
 class Case(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     shape: dict[str, Any]  # The keywords of its kernel's `run`.
-    measured_us: float
+    measured_us: Annotated[float, msgspec.Meta(gt=0)]
 
 
 class Kernel(msgspec.Struct, forbid_unknown_fields=True):
@@ -50,7 +55,7 @@ class Kernel(msgspec.Struct, forbid_unknown_fields=True):
     file: str
     source: str
     timing: str
-    cases: list[Case]
+    cases: Annotated[list[Case], msgspec.Meta(min_length=1)]
     soc: str = "Ascend910_9382"
     mhz: int | None = None  # If the chip didn't run at its usual clock.
     cold: bool = False  # Whether L2 was cleared before each run.
@@ -122,10 +127,18 @@ def walk(folder: Path, kernel: Kernel) -> dict[str, list[Run]]:
     runs = {}
     warnings.simplefilter("ignore")  # They are about other people's code.
     with standin_device(kernel.soc) as launches, _like_3_2() if kernel.line == "3.2" else nullcontext():
-        run = runpy.run_path(str(folder / f"{kernel.file}.py"))["run"]
+        path = folder / f"{kernel.file}.py"
+        if not (run := runpy.run_path(str(path)).get("run")):
+            raise CaseError(f"{path} has no function `run`")
         for case in kernel.cases:
+            try:
+                signature(run).bind(**case.shape)
+            except TypeError as error:
+                raise CaseError(f"the shape of {case.name!r} does not fit `run` in {path}: {error}") from None
             launches.clear()
             run(**case.shape)
+            if not launches:
+                raise CaseError(f"`run` in {path} launches no kernel for {case.name!r}")
             runs[case.name] = _runs(launches, kernel)
     return runs
 
@@ -171,37 +184,56 @@ def _report(cases: dict[str, Measurement], figures: dict[str, Rates], left_out: 
         )
 
 
+def _kernels(files: list[Path], folder: Path) -> list[Kernel]:
+    kernels = []
+    for path in files:
+        try:
+            kernels += msgspec.toml.decode(path.read_text("utf-8-sig"), type=dict[str, list[Kernel]])["kernel"]
+        except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
+            raise CaseError(f"{path} is not a list of [[kernel]] tables: {error}") from None
+    names = Counter(case.name for kernel in kernels for case in kernel.cases)
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise CaseError(f"more than one case is named {twice[0]!r}")
+    for kernel in kernels:
+        if not (path := folder / f"{kernel.file}.py").exists():
+            raise CaseError(f"there is no {path}, which should hold {kernel.source}")
+        if kernel.soc not in SOCS:
+            raise CaseError(f"{kernel.file} names {kernel.soc}, which is none of {', '.join(SOCS)}")
+    return kernels
+
+
+def _measured(kernels: list[Kernel], folder: Path) -> Measured:
+    if best_source() == SCHEDULE:
+        raise CaseError("this compiler gives no instruction stream; install triton-ascend 3.6")
+    measured: Measured = defaultdict(dict)
+    for kernel, runs in zip(kernels, in_new_processes(partial(walk, folder, own) for own in kernels), strict=True):
+        for case in kernel.cases:
+            path_at = partial(_path, runs[case.name], kernel.chip)
+            measured[kernel.file][case.name] = Measurement(case.measured_us, DOUBT, path_at)
+    return measured
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tune.calibrate", description=__doc__)
     parser.add_argument("folder", type=Path, help="has each kernel's file, whose run(**shape) launches it")
     parser.add_argument("--cases", type=Path, nargs="+", default=CASES, metavar="FILE", help="in place of tune/cases/*")
     parser.add_argument("--fit", action="store_true", help="fit the rates again, and rewrite tune/chip/rates.json")
     args = parser.parse_args()
-    kernels = []
-    for path in args.cases:
-        try:
-            kernels += msgspec.toml.decode(path.read_text("utf-8-sig"), type=dict[str, list[Kernel]])["kernel"]
-        except (OSError, ValueError, KeyError, msgspec.DecodeError) as error:
-            parser.error(f"{path} is not a list of [[kernel]] tables: {error}")
-    for kernel in kernels:
-        if not (path := args.folder / f"{kernel.file}.py").exists():
-            parser.error(f"there is no {path}, which should hold {kernel.source}")
-        if kernel.soc not in SOCS:
-            parser.error(f"{kernel.file} names {kernel.soc}, which is none of {', '.join(SOCS)}")
-
-    measured: Measured = defaultdict(dict)
-    for kernel, runs in zip(kernels, in_new_processes(partial(walk, args.folder, own) for own in kernels), strict=True):
-        for case in kernel.cases:
-            path_at = partial(_path, runs[case.name], kernel.chip)
-            measured[kernel.file][case.name] = Measurement(case.measured_us, DOUBT, path_at)
+    try:
+        kernels = _kernels(args.cases, args.folder)
+        if args.fit and len({kernel.file for kernel in kernels}) < 2:
+            raise CaseError("--fit leaves each kernel out in turn, so it needs at least two")
+        measured = _measured(kernels, args.folder)
+    except CaseError as error:
+        parser.error(str(error))
     left_out = {}
     if args.fit:
         best, slow = _fit(measured)
+        left_out = dict(_left_out(measured, best))
         rounded = [{name: float(f"{value:.3g}") for name, value in own.items()} for own in (best, slow)]
         replace_file(rates.FILE, json.dumps(dict(zip((MODELLED, CAUTIOUS), rounded, strict=True)), indent=1).encode())
         for name, rate in FITTED.items():
             print(f"{name:20}{rounded[0][name]:8g}{rounded[1][name]:8g} {rate.unit}")
-        left_out = dict(_left_out(measured, best))
     _report({name: own for cases in measured.values() for name, own in cases.items()}, rates.shipped(), left_out)
     return 0
 

@@ -95,12 +95,25 @@ def test_a_folders_kernel_is_modelled_in_all_its_waves(tmp_path):
     assert "0 of the 1 cases of over 100 us are within 30%" in printed
 
 
+@pytest.mark.usefixtures("huawei_compiler")
 @pytest.mark.parametrize(
-    ("cases", "cause"),
-    [(CASES, r"there is no \S+copy.py, which should hold A stand-in"), (CASES.replace("timing", "time"), "`time`")],
-    ids=["no source", "unknown key"],
+    ("source", "cases", "cause"),
+    [
+        (None, CASES, r"there is no \S+copy.py, which should hold A stand-in"),
+        (KERNEL, CASES.replace("timing", "time"), "`time`"),
+        (KERNEL, CASES.replace("= 1000", "= 0"), "> 0.0 - at .*measured_us"),
+        (KERNEL, CASES.replace("long", "short"), "more than one case is named 'short'"),
+        (KERNEL, CASES.replace("turns", "laps"), "the shape of 'short' does not fit `run`"),
+        ("", CASES, "has no function `run`"),
+        ("def run(turns): pass", CASES, "launches no kernel for 'short'"),
+    ],
+    ids=["no source", "unknown key", "no time", "same name", "other shape", "no run", "no launch"],
 )
-def test_bad_input_is_refused_with_the_cause(tmp_path, cases, cause):
-    done = command(tmp_path, cases)
-    assert done.returncode == 2
-    assert re.search(cause, done.stderr)
+def test_bad_input_is_refused_with_the_cause(tmp_path, monkeypatch, capsys, source, cases, cause):
+    (tmp_path / "cases.toml").write_text(cases)
+    if source is not None:
+        (tmp_path / "copy.py").write_text(source)
+    monkeypatch.setattr(sys, "argv", ["calibrate", str(tmp_path), "--cases", str(tmp_path / "cases.toml")])
+    with pytest.raises(SystemExit, match="2"):
+        calibrate.main()
+    assert re.search(cause, capsys.readouterr().err)
