@@ -57,6 +57,7 @@ def test_the_critical_path_adds_up_to_each_kernels_time(window):
         for step in record["critical_path"]:
             kernels[step["kernel"]] += step["us"]
         assert kernels == pytest.approx(record["kernels"])
+        assert min(step["us"] for step in record["critical_path"]) > 0
         assert sum(kernels.values()) == pytest.approx(record["modelled_us"])
 
 
@@ -81,11 +82,23 @@ def varied(tmp_path_factory):
     return lambda *options: model(folder, *BLOCK_OP, "--selections", folder / "own.npz", *options)[0]
 
 
-def test_a_sample_of_tiles_is_close_to_a_whole_run(varied):
-    sample, whole = varied(), varied("--whole")
+def assert_close(sample, whole, rel):
     assert sample["modelled_us"] != whole["modelled_us"]
     for figure in ("modelled_us", "cautious_us", *COUNTS):
-        assert sample[figure] == pytest.approx(whole[figure], rel=0.05), figure
+        assert sample[figure] == pytest.approx(whole[figure], rel=rel), (sample["op"], figure)
+
+
+def test_a_sample_of_tiles_is_close_to_a_whole_run(varied):
+    assert_close(varied(), varied("--whole"), 0.05)
+
+
+def test_a_sample_is_close_in_every_op_when_a_few_unions_are_far_larger(tmp_path):
+    random = np.random.default_rng(0)
+    blocks = [random.permutation(1100 if row // 10 in (7, 33) else 160)[:128] * 2 for row in range(400)]
+    np.savez(tmp_path / "own.npz", ctx9000_blocks=blocks, ctx9000_positions=np.arange(9000, 9400))
+    options = "--heads", "12,1", "--indexer", "4,128", "--selections", tmp_path / "own.npz"
+    for sample, whole in zip(model(tmp_path, *options), model(tmp_path, *options, "--whole"), strict=True):
+        assert_close(sample, whole, 0.1)
 
 
 def test_the_scheduled_ir_is_close_to_the_stream(varied):

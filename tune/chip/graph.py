@@ -98,7 +98,8 @@ class _Builder:
         self.counts["hbm_bytes"] += missed * copy.size  # type: ignore[assignment]
         if name != "S":
             self.counts["copies"] += copy.instructions
-            busy = ("copy", copy.instructions), ("burst", copy.bursts - 1), (_PER_KIB[name], copy.size / 1024)
+            further = copy.bursts - copy.instructions
+            busy = ("copy", copy.instructions), ("burst", further), (_PER_KIB[name], copy.size / 1024)
             self.begin(
                 pipe, issued, copy.tensor, busy, (("copy_latency", 1), ("hbm_latency", missed * (name == "MTE2")))
             )

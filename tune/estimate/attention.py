@@ -18,11 +18,13 @@ from triton_qsa.kernels.attention.tiling import Tiling, tiling
 from tune.chip import rates
 from tune.chip.core import Program
 from tune.chip.run import PLAIN, best_source, execute
-from tune.estimate.call import Estimate, lowered, scaled, whole
+from tune.estimate.call import Estimate, Load, lowered, scaled, whole
 from tune.standin_device import Launch
 
 DIM = 256
+TILE_KERNEL = "tile_kernel"
 SAMPLED_JOBS = 4  # (tile, KV head) pairs, beside the most typical tile's.
+OUTLIER = 1.5  # A union of so many times the others is sampled too, as a tile also has a fixed cost.
 
 
 @dataclass(eq=False)
@@ -112,10 +114,14 @@ def _walk(call: Call, config: TileConfig, sizes: Tiling, cores: int, tiles: tupl
 
 
 def _work(launch: Launch, unions: Tensor) -> Tensor:
-    """Of each job that the launch deals out to its programs in turn. A tile's is in proportion to its union."""
+    """Of each job that the launch deals out to its programs in turn. Only the tile kernel's grows with the union."""
     arguments = launch.arguments
     tiles, heads = ceil(arguments["rows"] / arguments.get("tile_rows", 1)), arguments.get("kv_heads", 1)
-    return (unions if "tile_rows" in arguments else torch.ones(tiles)).repeat_interleave(heads)
+    return (unions if launch.kernel.__name__ == TILE_KERNEL else torch.ones(tiles)).repeat_interleave(heads)
+
+
+def _load(work: Tensor) -> Load:
+    return Load(float(work.sum()), jobs=len(work))
 
 
 def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, sample: bool = True) -> tuple[Estimate, float]:
@@ -143,17 +149,20 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, sample: bool = T
     typical, others = _sample(full, 1), _sample(full, max(SAMPLED_JOBS // kv_heads, 3))
     workspace = tuple(buffer._replace(shape=(1, *buffer.shape[1:])) for buffer in sizes.workspace)
     one_core = replace(sizes, programs=1, workspace=workspace, chunk_tiles=1 + len(others))
-    samples: dict[Any, dict[float, Program]] = {launch.kernel: {} for launch in real}
-    for tiles in (typical, torch.cat([others, typical])):
+    samples: dict[Any, dict[Load, Program]] = {launch.kernel: {} for launch in real}
+    outliers = [full.argmax()[None]] if full.max() > OUTLIER * full[others].float().mean() else []
+    for number, tiles in enumerate([typical, *(torch.cat([more, typical]) for more in (others, *outliers))]):
         with patch("triton_qsa.kernels.common.target.VECTOR_PROGRAMS_PER_CORE", 1):
-            runs, tile_share = _walk(call, config, one_core, 1, tuple(tiles.tolist()))
+            runs, share = _walk(call, config, one_core, 1, tuple(tiles.tolist()))
+        tile_share = share if number < 2 else tile_share
         for launch, (program,) in runs:
-            samples[launch.kernel][float(_work(launch, unions[tiles]).sum())] = program
+            if number < 2 or launch.kernel.__name__ == TILE_KERNEL:
+                samples[launch.kernel][_load(_work(launch, unions[tiles]))] = program
 
     launches: list[tuple[str, Any]] = []
     chunks = {kernel: iter(unions.split(sizes.chunk_tiles)) for kernel in samples}
     for launch in real:
         work = _work(launch, next(chunks[launch.kernel]))
-        loads = [float(work[program :: launch.programs].sum()) for program in range(launch.programs)]
+        loads = [_load(work[program :: launch.programs]) for program in range(launch.programs)]
         launches.append((launch.kernel.__name__, scaled(launch, samples[launch.kernel], loads, **from_hbm(launch))))
     return Estimate(launches, soc), tile_share

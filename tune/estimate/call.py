@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from tune import inspect_ir
 from tune.chip.core import Copy, Program
 from tune.chip.rates import CACHE_LINE, CAUTIOUS, MODELLED, Rates, Soc
-from tune.chip.timing import LaunchTime, Run, Timed, first_touches, launched, on_chip, traffic, weighed
+from tune.chip.timing import LaunchTime, Run, Tally, Timed, first_touches, launched, on_chip, traffic, weighed
 from tune.standin_device import Launch
 
 COUNTS = "l2_bytes", "copies", "scalar_instructions", "launches"
@@ -26,27 +27,39 @@ def lowered(launches: list[Launch]) -> list[Launch]:
     return list(launches)
 
 
-def _weights(works: Sequence[float], work: float, programs: int) -> list[float]:
-    """How many of each sample make `programs` programs with so much work in all."""
-    if len(works) == 1:
-        return [work / works[0]]
-    more = (work - programs * works[0]) / (works[1] - works[0])
-    return [programs - more, more]
+class Load(NamedTuple):
+    """What one program is given. Each further sample separates the cost of one more of these fields."""
+
+    work: float
+    programs: int = 1
+    jobs: int = 1
+
+
+def _weights(samples: Sequence[Load], loads: Sequence[Load]) -> list[float]:
+    """How many of each sample add up to these loads."""
+    known = slice(len(samples))
+    return list(np.linalg.solve(np.transpose(samples)[known], np.sum(loads, 0)[known]).tolist())
+
+
+def _positive(path: Tally) -> Tally:
+    """With the same sum. Two samples may have different paths, and then extrapolating makes a small part negative."""
+    kept = {key: us for key, us in path.items() if us > 0}
+    return weighed((sum(path.values()) / sum(kept.values()), kept))
 
 
 class Scaled(NamedTuple):
-    """A launch whose time is drawn from one program's. With two samples, what a program pays once isn't scaled."""
+    """A launch whose time is drawn from up to three samples, each of one program."""
 
-    timed: dict[float, Timed]  # By the work that the program was given.
-    loads: Sequence[float]  # Each real program's work.
+    timed: dict[Load, Timed]
+    loads: Sequence[Load]  # Of the real programs.
 
     def time(self, rates: Rates, soc: Soc) -> LaunchTime:
         works, samples = list(self.timed), self.timed.values()
-        slowest = list(zip(_weights(works, max(self.loads), 1), samples, strict=True))
-        every = zip(_weights(works, sum(self.loads), len(self.loads)), samples, strict=True)
+        slowest = list(zip(_weights(works, [max(self.loads)]), samples, strict=True))
+        every = zip(_weights(works, self.loads), samples, strict=True)
         starts = on_chip(rates, soc, program=len(self.loads))
         cores = LaunchTime(
-            weighed((1, starts), *((weight, sample.path(rates, soc)) for weight, sample in slowest)),
+            _positive(weighed((1, starts), *((weight, sample.path(rates, soc)) for weight, sample in slowest))),
             weighed(*((weight, sample.busy(rates, soc)) for weight, sample in slowest)),
             weighed(*((weight, sample.graph.counts) for weight, sample in every)),
         )
@@ -67,9 +80,9 @@ def _among(program: Program, launch: Launch, programs: int) -> Program:
     return spread
 
 
-def scaled(launch: Launch, samples: dict[float, Program], loads: Sequence[float], **sizes: float) -> Scaled:
+def scaled(launch: Launch, samples: dict[Load, Program], loads: Sequence[Load], **sizes: float) -> Scaled:
     """`launch` is the real one. `sizes` has the bytes that come from HBM, for tensors where that isn't all of them."""
-    moved = weighed(*zip(_weights(list(samples), sum(loads), len(loads)), map(traffic, samples.values()), strict=True))
+    moved = weighed(*zip(_weights(list(samples), loads), map(traffic, samples.values()), strict=True))
     misses = first_touches(launch, moved, **sizes)
     return Scaled({work: Timed(_among(own, launch, len(loads)), misses) for work, own in samples.items()}, loads)
 

@@ -12,7 +12,7 @@ from triton_qsa.core.indexer.config import SelectConfig
 from tune.chip import rates
 from tune.chip.run import PLAIN, execute
 from tune.chip.timing import Timed
-from tune.estimate.call import Estimate, Scaled, lowered, scaled, whole
+from tune.estimate.call import Estimate, Load, Scaled, lowered, scaled, whole
 from tune.standin_device import Launch
 
 SAMPLED_SEGMENTS = 24  # Of the slowest program's tiles. It is always given one whole.
@@ -58,13 +58,13 @@ def estimate_selection(
     parts: list[tuple[str, Any]] = []
     for launch in record(call, sizes):
         if sample and sizes.splits == 1 and launch.kernel.__name__ == "select_kernel":
-            loads = [float(work[program :: sizes.programs].sum()) for program in range(sizes.programs)]
+            loads = [Load(float(work[program :: sizes.programs].sum())) for program in range(sizes.programs)]
             own = torch.arange(loads.index(max(loads)), len(tiles), sizes.programs)
-            shares = own.tensor_split(min(ceil(SAMPLED_SEGMENTS * len(own) / max(loads)), len(own)))
+            shares = own.tensor_split(min(ceil(SAMPLED_SEGMENTS * len(own) / max(loads).work), len(own)))
             chosen = [int(share[len(share) // 2]) for share in shares]
             for small in record(_call(inputs, torch.cat([tiles[tile] for tile in chosen])), sizes._replace(programs=1)):
                 *_, program = execute(small, PLAIN[source])
-            part: Any = scaled(launch, {float(work[chosen].sum()): program}, loads, **from_hbm)
+            part: Any = scaled(launch, {Load(float(work[chosen].sum())): program}, loads, **from_hbm)
         else:
             part = whole(launch, list(execute(launch, PLAIN[source])), **from_hbm)
         parts.append((launch.kernel.__name__, part))
@@ -86,7 +86,8 @@ def estimate_plain(launches: list[Launch], inputs: IndexBatch, soc: rates.Soc, s
     parts: list[tuple[str, Any]] = []
     for launch, share in zip(lowered(launches), shares, strict=True):
         (program,) = execute(launch, PLAIN[source])
-        parts.append((launch.kernel.__name__, Scaled({1: Timed(program, {})}, [share / launch.wave] * launch.wave)))
+        loads = [Load(share / launch.wave)] * launch.wave
+        parts.append((launch.kernel.__name__, Scaled({Load(1): Timed(program, {})}, loads)))
     return Estimate(parts, soc)
 
 
