@@ -6,6 +6,7 @@ from math import ceil
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,8 +51,8 @@ class Call:
     def arguments(self, rows: Tensor, device: str) -> AttentionCall:
         """Q, K and V are zero, as no branch depends on a finite value."""
         q = torch.zeros(len(rows), self.heads[0], DIM, dtype=torch.bfloat16, device=device)
-        cache = torch.zeros(1, PAGE_SIZE, self.heads[1], DIM, dtype=torch.bfloat16, device=device)
-        cache = cache.expand(self.pages, -1, -1, -1).contiguous()
+        zeros = np.zeros((self.pages, PAGE_SIZE, self.heads[1], DIM), np.int16)  # Unlike torch's, they take no memory.
+        cache = torch.from_numpy(zeros).view(torch.bfloat16).to(device)
         indices, table, requests, positions, size = self.blocks
         selection: Blocks | TokenSlots = Blocks(indices[rows], table, requests[rows], positions[rows], size)
         if self.op == "sparse_attention":
