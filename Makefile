@@ -120,27 +120,28 @@ tables: .venv/ready .venv-3.2/ready
 environments: .venv-sglang/ready .venv/ready .venv-3.2/ready .venv-gpu/ready .venv-python-3.10/ready
 environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready
 
+# An environment is always made anew. Over an old one, torch would put its own Triton over triton-ascend's files.
 .venv/ready: pyproject.toml
-	$(PYTHON) -m venv $(if $(NPU),--system-site-packages) $(@D)
+	$(PYTHON) -m venv --clear $(if $(NPU),--system-site-packages) $(@D)
 	$(if $(NPU),,$(@D)/bin/$(PIP) '$(TORCH)')
 	$(@D)/bin/$(PIP) -e '.[test,dev]'
 	$(if $(NPU)$(GPU),,$(@D)/bin/$(PIP) $(call extra,ascend))
 	touch $@
 
 .venv-3.2/ready: pyproject.toml
-	$(OLDER_PYTHON) -m venv $(@D)
+	$(OLDER_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/$(PIP) '$(OLDER_TORCH)' -e '.[test]'
 	$(@D)/bin/pip uninstall -q -y triton
 	$(@D)/bin/$(PIP) $(call extra,ascend-3-2)
 	touch $@
 
 .venv-gpu/ready: pyproject.toml
-	$(NEWEST_PYTHON) -m venv $(@D)
+	$(NEWEST_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/$(PIP) torch triton -e .
 	touch $@
 
 .venv-sglang/ready: pyproject.toml $(wildcard $(SGLANG_TESTS)/requirements*.txt)
-	$(OLDER_PYTHON) -m venv $(@D)
+	$(OLDER_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/$(PIP) '$(OLDER_TORCH)'
 	$(@D)/bin/$(PIP) -e . hypothesis pytest -r $(SGLANG_TESTS)/requirements.txt
 	$(@D)/bin/$(PIP) $(call extra,ascend)
@@ -149,13 +150,13 @@ environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready
 
 # It has no torch, which for this Python would bring several GB of CUDA.
 .venv-python-3.10/ready: pyproject.toml
-	$(OLDEST_PYTHON) -m venv $(@D)
+	$(OLDEST_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/$(PIP) pytest $(filter-out "torch%,$(call extra,dependencies))
 	$(@D)/bin/$(PIP) --no-deps -e .
 	touch $@
 
 .venv-cann-9.1/ready: pyproject.toml
-	$(OLDER_PYTHON) -m venv $(@D)
+	$(OLDER_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/$(PIP) '$(OLDER_TORCH)' -e '.[test]'
 	$(@D)/bin/$(PIP) $(call extra,ascend) ascendnpu-ir==1.2.0
 	touch $@
@@ -164,7 +165,7 @@ environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready
 .venv-cann-9.0/ready: .venv-cann-9.1/ready
 .venv-3.2-cann-9.0/ready: .venv-3.2/ready
 .venv-cann-9.0/ready .venv-3.2-cann-9.0/ready:
-	$(OLDER_PYTHON) -m venv $(@D)
+	$(OLDER_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/$(PIP) --ignore-installed ascendnpu-ir==1.1.0
 	echo 'import site; site.addsitedir("$(call packages,$(<D))")' > '$(call packages,$(@D))/base.pth'
 	touch $@

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -53,12 +54,19 @@ def wheel(repository, tmp_path_factory):
 
 @pytest.fixture
 def environment(tmp_path):
-    """A new one that sees the tests' packages, less triton_qsa. pip can shadow them there, and can't change them."""
+    """A new one that sees the tests' packages, less triton_qsa. pip can shadow them there, and can't change them.
+
+    It stands in for an NPU image, whose build of torch asks for no Triton. A CUDA build pins one.
+    """
     present, home = tmp_path / "present", tmp_path / "environment"
     present.mkdir()
     entries = {entry.name: entry for folder in site.getsitepackages()[::-1] for entry in Path(folder).glob("*")}
     for name in (name for name in entries if "triton_qsa" not in name):
-        (present / name).symlink_to(entries[name])
+        if re.fullmatch(r"torch-.*\.dist-info", name):
+            copied = shutil.copytree(entries[name], present / name) / "METADATA"
+            copied.write_bytes(re.sub(rb"Requires-Dist: triton\b.*\n", b"", copied.read_bytes()))
+        else:
+            (present / name).symlink_to(entries[name])
     venv.create(home, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": home}))
     (packages / "present.pth").write_text(str(present))

@@ -3,7 +3,7 @@ import os
 import re
 import sys
 from contextlib import redirect_stderr, redirect_stdout
-from importlib import import_module
+from importlib import import_module, metadata
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -45,7 +45,7 @@ def test_writes_a_table_json_and_a_plot(tmp_path, capsys):
     assert (ours["workload"], ours["rows"], ours["context"], ours["ratio"]) == ("decode-1x4", 4, 32770.5, 1)
     assert 0 < ours["p20_us"] <= ours["p50_us"] <= ours["p80_us"]
     assert ours["tflops"] == pytest.approx(4 * 3 * 256 * (4 * 2048 + 6) / ours["p50_us"] / 1e6)
-    assert report["versions"]["torch"] == torch.__version__
+    assert report["versions"]["torch"] == metadata.version("torch")
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     assert ours["contender"] in capsys.readouterr().out
 
