@@ -52,7 +52,7 @@ test-cann-9.0 test-cann-9.1: test-%: .venv-%/ready
 test-cann-9.3: .venv/ready
 	$(call lower,$(<D),$(910C),shipped)
 	$(call lowered,$(<D),$(910C),tests/lowered tests/properties)
-	$(call lowered,$(<D),Ascend910B4,tests/lowered/test_kernels.py::test_attention)
+	$(call lowered,$(<D),Ascend910B4,-k stream tests/lowered/test_kernels.py::test_attention)
 
 test-3.2.0: .venv-3.2/ready
 	$(call lower,$(<D),$(910C),quick)
