@@ -4,6 +4,7 @@ With `--soc`, they run as Huawei's compiler lowers them for that SoC, on a stand
 """
 
 import os
+import signal
 import sys
 
 import pytest
@@ -86,6 +87,14 @@ def memory(monkeypatch, pytestconfig):
     from tests.standins.memory import WatchedMemory
 
     return WatchedMemory(monkeypatch)
+
+
+@pytest.fixture
+def interruptible():
+    """Ctrl-C works here and in child processes. A background job would ignore it."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

@@ -118,10 +118,9 @@ def test_faulty_candidates_cost_only_themselves_and_the_winner_serves(machine):
 
 
 @pytest.mark.parametrize(("signal_number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["^C", "kill"])
+@pytest.mark.usefixtures("interruptible")
 def test_a_stopped_run_keeps_its_results_and_leaves_no_worker(machine, signal_number, status):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job's children would ignore it.
     process = machine.tune("--jobs", "1", faults={"segment=256": "hangs"})
-    signal.signal(signal.SIGINT, previous)
     wait_for(lambda: machine.log.exists() and re.search("run .*segment=256", machine.log.read_text()))
     os.killpg(process.pid, signal_number)
     report = finish(process, status)

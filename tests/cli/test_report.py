@@ -53,13 +53,10 @@ def test_a_step_that_fails_crashes_or_hangs_costs_no_other(standin, monkeypatch)
     assert re.search(r"\[passed; \d+ s\]\s+1 of the 4 steps passed", bench)
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_keeps_what_there_was_and_ends_the_step(standin, monkeypatch):
     monkeypatch.setenv("ON_probe", f"os.kill({os.getpid()}, {signal.SIGINT:d}); time.sleep(3600)")
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
-    try:
-        assert main(["report", str(standin)]) == 130
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    assert main(["report", str(standin)]) == 130
     text = standin.read_text()
     assert (text.count("[passed; "), "bench" in text) == (2, False)
     assert_ends(re.search(r"\['probe'\] as (\d+)\n\[interrupted; ", text)[1])
