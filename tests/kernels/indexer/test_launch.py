@@ -38,7 +38,7 @@ def test_scratch_is_bounded_and_nothing_syncs(monkeypatch, cores, device_type, c
         call = IndexerCall(q, keys.unflatten(0, (-1, 16)) if requests else keys, table, per_row, per_row, top_k)
         out = launch.select(call, config)
         assert sum(x.nbytes for x in allocated) - out.nbytes <= 128 * 2**20
-        assert (len(launches) <= 3, max(launches) <= 8 * count) == (True, True)
+        assert (len(launches) <= 2, max(launches) <= 8 * count) == (True, True)
 
 
 def keys_read(memory, ranges, keys, top_k=16):

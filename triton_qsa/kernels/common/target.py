@@ -1,7 +1,7 @@
 """The primitives that differ between Ascend, a GPU and Triton's interpreter.
 
 sort(x)         Sorts a vector of floats, ascending.
-prefix_sums(x)  The running sums of up to 512 floats.
+prefix_sums(x)  The running sums of 256 floats or more.
 max_of_rows(x)  The maximum of each row. What it does with NaN is up to the target.
 vector_core()   Which of a program's VECTOR_CORES runs this code. A loop that starts there and steps by
                 VECTOR_CORES is shared between them.
@@ -113,17 +113,35 @@ else:
     fence = rendezvous
 
 
-if LINE_3_2:
+if ASCEND:
+
+    @triton.jit
+    def element(x: tl.tensor, place: tl.tensor) -> tl.tensor:
+        return ascend.get_element(x, [place])
+
+    @triton.jit
+    def _add_shifted(x: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+        SIZE: tl.constexpr = x.shape[0] - SHIFT
+        sums = ascend.extract_slice(x, [0], [SIZE], [1]) + ascend.extract_slice(x, [SHIFT], [SIZE], [1])
+        return ascend.insert_slice(x, sums, [SHIFT], [SIZE], [1])
 
     @triton.jit
     def prefix_sums(x: tl.tensor) -> tl.tensor:
-        place = tl.arange(0, x.shape[0])  # There, `tl.cumsum` is a scalar loop.
-        for doubling in range(9):  # Enough for 512.
-            earlier = tl.gather(x, tl.maximum(place - (1 << doubling), 0), 0)
-            x += tl.where(place.to(tl.float32) < (1 << doubling), 0.0, earlier)
-        return x
+        # `tl.cumsum` is a scalar loop. A slice must start at a multiple of 32 bytes, so runs of 32 become columns.
+        RUNS: tl.constexpr = x.shape[0] // 32
+        sums = tl.reshape(tl.trans(tl.reshape(x, [RUNS, 32])), x.shape)
+        for doubling in tl.static_range(5):
+            sums = _add_shifted(sums, RUNS << doubling)
+        totals, run = ascend.extract_slice(sums, [31 * RUNS], [RUNS], [1]), tl.arange(0, RUNS)
+        earlier = tl.minimum(tl.maximum(run[:, None] - run[None, :], 0), 1).to(tl.float32)
+        sums = tl.reshape(sums, [32, RUNS]) + tl.sum(earlier * totals[None, :], 1)[None, :]
+        return tl.reshape(tl.trans(sums), x.shape)
 
 else:
+
+    @triton.jit
+    def element(x: tl.tensor, place: tl.tensor) -> tl.tensor:
+        return tl.sum(tl.where(tl.arange(0, x.shape[0]) == place, x, 0))
 
     @triton.jit
     def prefix_sums(x: tl.tensor) -> tl.tensor:

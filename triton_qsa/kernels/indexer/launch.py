@@ -10,14 +10,15 @@ from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.core.indexer.config import PAGE_STEP, SelectConfig
 from triton_qsa.core.sizes import DRAFT_ROWS, power_of_two, sort_size
 from triton_qsa.kernels.common import target
-from triton_qsa.kernels.common.indexing import SPAN
 from triton_qsa.kernels.common.launcher import launch
 from triton_qsa.kernels.common.workspace import Buffer, allocate
-from triton_qsa.kernels.indexer.ranges import ranges_kernel
-from triton_qsa.kernels.indexer.select import STATE, join_kernel, select_kernel
+from triton_qsa.kernels.indexer.join import join_kernel
+from triton_qsa.kernels.indexer.kept import STATE
+from triton_qsa.kernels.indexer.select import select_kernel
 
 WORKSPACE_BYTES = 124 * 2**20
 JOIN_SIZE = 8192  # The most scores that fit on chip beside their temporaries.
+SPLIT_STEPS = 32  # So many products take about as long as joining the splits does.
 
 
 class Layout(NamedTuple):
@@ -26,6 +27,7 @@ class Layout(NamedTuple):
     programs: int
     kept: int  # Room for a row's kept scores.
     lines: int
+    step: int
 
 
 def layout(call: IndexerCall, config: SelectConfig, cores: int) -> Layout:
@@ -33,6 +35,7 @@ def layout(call: IndexerCall, config: SelectConfig, cores: int) -> Layout:
     row_lines = 1 if config.summed else heads
     kept = 4 * sort_size(call.top_k)
     lines: int = config.lines
+    step = config.step if call.page_table is None else PAGE_STEP
     if call.page_table is not None:
         lines = min(lines, power_of_two(DRAFT_ROWS * row_lines, 16))
     most = lines // row_lines
@@ -44,8 +47,9 @@ def layout(call: IndexerCall, config: SelectConfig, cores: int) -> Layout:
         tile_rows = min(most, max(rows // len(call.page_table), 1))
     tiles = ceil(rows / tile_rows)
     spare = min(cores, WORKSPACE_BYTES // (per_program + 8 * tile_rows * call.top_k)) // tiles  # With their results.
-    splits = max(min(spare, ceil(call.longest / config.segment), JOIN_SIZE // call.top_k), 1)
-    return Layout(tile_rows, splits, min(cores, tiles * splits), kept, lines)
+    shares = ceil(call.longest / min(config.segment, SPLIT_STEPS * step))
+    splits = max(min(spare, shares, JOIN_SIZE // call.top_k), 1)
+    return Layout(tile_rows, splits, min(cores, tiles * splits), kept, lines, step)
 
 
 def _workspace(sizes: Layout, segment: int) -> tuple[Buffer, ...]:
@@ -53,15 +57,15 @@ def _workspace(sizes: Layout, segment: int) -> tuple[Buffer, ...]:
     return (
         # Two banks for each program. Whole vectors are read from them, so one more segment follows.
         Buffer("products", ((2 * sizes.programs * sizes.lines + 1) * segment,), torch.float32),
-        Buffer("kept_scores", (live_rows * sizes.kept,), torch.float32),
+        Buffer("kept_grades", (live_rows * sizes.kept,), torch.int32),
         Buffer("kept_indices", (live_rows * sizes.kept,), torch.int32),
-        Buffer("states", (live_rows * 2 * STATE.value,), torch.int32),
+        Buffer("states", (live_rows * STATE.value,), torch.int32),
     )
 
 
 def _parts(size: int) -> tuple[Buffer, ...]:
     """The splits' results. A whole vector is read from the indices, so they have one to spare."""
-    return Buffer("part_indices", (size + JOIN_SIZE,), torch.int32), Buffer("part_scores", (size,), torch.float32)
+    return Buffer("part_indices", (size + JOIN_SIZE,), torch.int32), Buffer("part_grades", (size,), torch.int32)
 
 
 def select(call: IndexerCall, config: SelectConfig) -> Tensor:
@@ -71,23 +75,20 @@ def select(call: IndexerCall, config: SelectConfig) -> Tensor:
     sizes = layout(call, config, cores)
 
     out = q.new_empty((rows, top_k), dtype=torch.int32)
-    ranges = dict(starts=out.new_empty(rows), ends=out.new_empty(rows))
     workspace = allocate(_workspace(sizes, config.segment), q)
     parts = allocate(_parts(rows * sizes.splits * top_k), q) if sizes.splits > 1 else {}
-    paging: dict[str, Any] = dict(page_table=None, page_stride=0, page_size=0, pages=0, STEP=config.step)
+    paging: dict[str, Any] = dict(page_table=None, page_stride=0, page_size=0, pages=0, requests=None)
     if table is not None:
         paging = dict(page_table=table.contiguous(), page_stride=keys.stride(0), page_size=keys.shape[1],
-                      pages=len(keys), STEP=PAGE_STEP)
+                      pages=len(keys), requests=len(table))
 
     with target.launching_on(q.device):
-        launch(ranges_kernel, min(ceil(rows / SPAN.value), cores), **ranges,
-               firsts=call.firsts.contiguous(), lasts=call.lasts.contiguous(), rows=rows, limit=call.longest,
-               requests=0 if table is None else len(table), **target.VECTOR_OPTIONS)
-        launch(select_kernel, sizes.programs, out=parts.get("part_indices", out), out_scores=parts.get("part_scores"),
-               q=q, k_cache=keys, key_stride=keys.stride(-2), **paging, **ranges, **workspace,
-               rows=rows, tile_rows=sizes.tile_rows, heads=heads, top_k=top_k, splits=sizes.splits,
-               SUMMED=config.summed, LINES=sizes.lines, SEGMENT=config.segment, KEPT=sizes.kept, DIM=dim,
-               **target.TILE_OPTIONS | config.options)
+        launch(select_kernel, sizes.programs, out=parts.get("part_indices", out), out_grades=parts.get("part_grades"),
+               q=q, k_cache=keys, key_stride=keys.stride(-2), **paging, **workspace,
+               firsts=call.firsts.contiguous(), lasts=call.lasts.contiguous(), limit=call.longest,
+               rows=rows, tile_rows=sizes.tile_rows, HEADS=heads, top_k=top_k, splits=sizes.splits,
+               SUMMED=config.summed, LINES=sizes.lines, STEP=sizes.step, SEGMENT=config.segment, KEPT=sizes.kept,
+               DIM=dim, **target.TILE_OPTIONS | config.options)
         if parts:
             launch(join_kernel, min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows), out=out, **parts,
                    rows=rows, top_k=top_k, splits=sizes.splits, SIZE=JOIN_SIZE, **target.VECTOR_OPTIONS)
