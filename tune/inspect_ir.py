@@ -41,7 +41,7 @@ def faults(log: str) -> list[str]:
             found.append(f"element-wise loop over {access['shape']}{access['type']} in {access['space']}")
     for copy in re.finditer(r"hivm\.hir\.(?:load|store) ins\(.*? : " + _MEMREF + r"(?P<rest>.*)", log):
         # The compiler itself copies each scalar that a vector core extracts to a view of its workspace.
-        if "f" in copy["type"] and _elements(copy) == 1 and not re.search(r"outs\(%view|inserted-store", copy["rest"]):
+        if "f" in copy["type"] and _elements(copy) == 1 and "outs(%view" not in copy["rest"]:
             found.append(f"element-wise copy of {copy['type']}")
 
     if re.search(r"hivm\.hir\.vsel ins\([^:]*: i1,", log):  # The library takes a pointer there.

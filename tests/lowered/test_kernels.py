@@ -90,7 +90,7 @@ def spare_core(monkeypatch):
     load, noise = ScheduleCore.load, np.random.default_rng(0)
 
     def racing_load(core, source, buffer, text):
-        if core.name != "vector1" or source.name not in ("states", "kept_scores", "kept_indices"):
+        if core.name != "vector1" or source.name not in ("states", "kept_grades", "kept_indices"):
             load(core, source, buffer, text)
         elif source.array.size:  # It raises outside the tensor.
             core.use("MTE2", buffer)

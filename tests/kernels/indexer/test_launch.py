@@ -9,10 +9,10 @@ from triton.runtime.interpreter import interpreter_builder
 from triton.runtime.jit import KernelInterface
 
 from tests.support import ON_CPU, indices
-from triton_qsa import select_blocks
+from triton_qsa import select_blocks, select_paged_blocks
 from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.core.indexer.op import IndexerShape
-from triton_qsa.kernels.common import target
+from triton_qsa.kernels.common import launcher, target
 from triton_qsa.kernels.indexer import launch
 
 
@@ -64,6 +64,21 @@ def test_a_tile_reads_its_rows_ranges_together_and_no_other_key(memory, cores):
 @pytest.mark.interpreter
 def test_rows_that_fit_read_no_key(memory):
     assert not keys_read(memory, [(0, end) for end in range(17)], 40).any()
+
+
+@pytest.mark.interpreter
+def test_a_lone_row_is_split_by_its_own_length_and_not_by_the_page_tables_width(cores):
+    cores(4)
+    q, cache = torch.randn(1, 4, 64).bfloat16(), torch.randn(64, 16, 1, 64).bfloat16()
+    table, seen = indices([[*range(64)] * 64]), {}
+
+    def run(kernel, programs, arguments):
+        launcher.run(kernel, programs, arguments)
+        seen.update(arguments)
+
+    with launcher.launching_with(run):
+        select_paged_blocks(q, cache, table, indices([0]), indices([1024]), 8, backend="triton")
+    assert (seen["part_indices"][:32].view(4, 8) // 256).tolist() == [[split] * 8 for split in range(4)]
 
 
 @pytest.mark.skipif(not ON_CPU, reason="it would need the memory")

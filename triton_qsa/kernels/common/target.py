@@ -1,7 +1,8 @@
 """The primitives that differ between Ascend, a GPU and Triton's interpreter.
 
 sort(x)         Sorts a vector of floats, ascending.
-prefix_sums(x)  The running sums of 256 floats or more.
+prefix_sums(x)  The running sums of 256, 512 or 1,024 floats.
+element(x, i)   One element of a vector, as a scalar.
 max_of_rows(x)  The maximum of each row. What it does with NaN is up to the target.
 vector_core()   Which of a program's VECTOR_CORES runs this code. A loop that starts there and steps by
                 VECTOR_CORES is shared between them.

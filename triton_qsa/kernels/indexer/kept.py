@@ -33,8 +33,8 @@ def store_state(state: tl.tensor, count: tl.tensor, floor: tl.tensor) -> None:
 def thin_out(
     out: tl.tensor, out_grades: tl.tensor, kept: tl.tensor, kept_grades: tl.tensor, state: tl.tensor,
     final: tl.tensor, top_k: tl.tensor, KEPT: tl.constexpr,
-) -> None:
-    """Cuts the list to its best `top_k`, which raises the floor. If `final`, they go to `out`.
+) -> tl.tensor:
+    """Cuts the list to its best `top_k`, which raises the floor. If `final`, they go to `out`. Returns how many.
 
     The caller has the state too, but the 3.2 line's compile time grows with the paths through a kernel's scalars.
     """
@@ -43,3 +43,4 @@ def thin_out(
     count, floor = keep_best(out, out_grades, kept, kept_grades, final, load_grades(kept_grades, count, KEPT), kept, 0,
                              count, floor, top_k)
     store_state(state, count, floor)
+    return count

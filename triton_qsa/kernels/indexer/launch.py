@@ -17,7 +17,7 @@ from triton_qsa.kernels.indexer.kept import STATE
 from triton_qsa.kernels.indexer.select import select_kernel
 
 WORKSPACE_BYTES = 124 * 2**20
-JOIN_SIZE = 8192  # The most scores that fit on chip beside their temporaries.
+JOIN_SIZE = 8192  # The most grades that fit on chip beside their temporaries.
 SPLIT_STEPS = 32  # So many products take about as long as joining the splits does.
 
 
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     tile_rows: int
     splits: int
     programs: int
-    kept: int  # Room for a row's kept scores.
+    kept: int  # Room for a row's kept grades.
     lines: int
     step: int
 
@@ -84,11 +84,11 @@ def select(call: IndexerCall, config: SelectConfig) -> Tensor:
 
     with target.launching_on(q.device):
         launch(select_kernel, sizes.programs, out=parts.get("part_indices", out), out_grades=parts.get("part_grades"),
-               q=q, k_cache=keys, key_stride=keys.stride(-2), **paging, **workspace,
-               firsts=call.firsts.contiguous(), lasts=call.lasts.contiguous(), limit=call.longest,
-               rows=rows, tile_rows=sizes.tile_rows, HEADS=heads, top_k=top_k, splits=sizes.splits,
+               q=q, firsts=call.firsts.contiguous(), lasts=call.lasts.contiguous(), limit=call.longest,
+               k_cache=keys, key_stride=keys.stride(-2), **paging, **workspace, products_again=workspace["products"],
+               rows=rows, tile_rows=sizes.tile_rows, top_k=top_k, splits=sizes.splits, HEADS=heads, DIM=dim,
                SUMMED=config.summed, LINES=sizes.lines, STEP=sizes.step, SEGMENT=config.segment, KEPT=sizes.kept,
-               DIM=dim, **target.TILE_OPTIONS | config.options)
+               **target.TILE_OPTIONS | config.options)
         if parts:
             launch(join_kernel, min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows), out=out, **parts,
                    rows=rows, top_k=top_k, splits=sizes.splits, SIZE=JOIN_SIZE, **target.VECTOR_OPTIONS)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from triton_qsa.kernels.common.indexing import HUGE_INDEX
 
-GRAIN = tl.constexpr(256)  # Keys. A segment that is shortened is a multiple of it, and so of every step.
+GRAIN = tl.constexpr(256)  # Keys. A segment that is shortened is a multiple of it, and so of a page's runs.
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def next_segment(
     firsts: tl.tensor, lasts: tl.tensor, limit: tl.tensor, requests: tl.tensor, rows: tl.tensor, top_k: tl.tensor,
     cursor: tl.tensor, span: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Up to `span` keys from `cursor` on that some row must score, with no gap. Both are HUGE_INDEX if there are none."""
+    """Up to `span` keys from `cursor` on that some row must score, with no gap. With none, both are HUGE_INDEX."""
     first, end = HUGE_INDEX, HUGE_INDEX
     for row in range(rows):
         start, length = row_range(firsts + row, lasts + row, limit, requests)

@@ -16,7 +16,7 @@ def _relu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def multiply(
-    products: tl.tensor, q: tl.tensor, rows: tl.tensor, first: tl.tensor, end: tl.tensor,
+    products: tl.tensor, products_again: tl.tensor, q: tl.tensor, rows: tl.tensor, first: tl.tensor, end: tl.tensor,
     k_cache: tl.tensor, key_stride: tl.tensor, page_table: tl.tensor, page_stride: tl.tensor, page_size: tl.tensor,
     pages: tl.tensor, HEADS: tl.constexpr, SUMMED: tl.constexpr, LINES: tl.constexpr, STEP: tl.constexpr,
     SEGMENT: tl.constexpr, DIM: tl.constexpr,
@@ -27,6 +27,7 @@ def multiply(
     if not SUMMED:
         queries = tl.load(q + line * DIM + d, line < lines)
     # Ascend's compiler gives a loop's product one buffer. With two in turn, one is stored while the other is made.
+    # A store waits for any earlier one through the same pointer, so each has its own.
     TURN: tl.constexpr = 1 if SUMMED else 2
     for pair in range(first, end, TURN * STEP):
         for half in tl.static_range(TURN):
@@ -44,23 +45,23 @@ def multiply(
             else:
                 block = tl.dot(queries, tl.trans(keys))
             # The 3.2 line computes only the unmasked keys' columns, and a store of the others could wait for ever.
-            tl.store(products + (key - first) + line * SEGMENT + column[None, :], block, column[None, :] < end - key)
+            target = (products_again if half else products) + (pair + half * STEP - first)
+            tl.store(target + line * SEGMENT + column[None, :], block, column[None, :] < end - key)
 
 
 @triton.jit
 def sum_lines(products: tl.tensor, count: tl.tensor, ROW_LINES: tl.constexpr, SEGMENT: tl.constexpr) -> tl.tensor:
     """A row's first `count` scores, then NaN. Lines are loaded in pairs, so one arrives while the other is added."""
     key = tl.arange(0, SEGMENT)
-    scores = tl.load(products + key, key < count, float("nan"))
-    if ROW_LINES % 2 == 0:
-        second = tl.load(products + SEGMENT + key)
-        scores = _relu(scores) + _relu(second)
+    if ROW_LINES % 2 == 0:  # The first line comes second, as it waits for its padding to be filled.
+        second, first = tl.load(products + SEGMENT + key), tl.load(products + key, key < count, float("nan"))
+        scores = _relu(second) + _relu(first)
     else:
-        scores = _relu(scores)
+        scores = _relu(tl.load(products + key, key < count, float("nan")))
     for line in range(2 - ROW_LINES % 2, ROW_LINES, 2):
-        first, second = tl.load(products + line * SEGMENT + key), tl.load(products + (line + 1) * SEGMENT + key)
-        scores += _relu(first)
-        scores += _relu(second)
+        one, other = tl.load(products + line * SEGMENT + key), tl.load(products + (line + 1) * SEGMENT + key)
+        scores += _relu(one)
+        scores += _relu(other)
     return scores
 
 

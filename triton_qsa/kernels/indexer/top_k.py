@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from triton_qsa.kernels.common.indexing import below, take
-from triton_qsa.kernels.common.target import fence, prefix_sums
+from triton_qsa.kernels.common.target import fence
 from triton_qsa.kernels.indexer.grades import NO_FLOOR, ZERO, raise_floor
-from triton_qsa.kernels.indexer.marks import counts_of, find_marks, first_marks, mark_over, search_tree, word_bits
+from triton_qsa.kernels.indexer.marks import find_marks, first_marks, mark_over, search_tree, word_bits
 
 PIECE = tl.constexpr(512)  # Places of the result that are filled at a time.
 
@@ -21,19 +21,19 @@ def load_grades(grades: tl.tensor, count: tl.tensor, SIZE: tl.constexpr) -> tl.t
 
 @triton.jit
 def _take_to_store(values: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """None is negative. Without the maximum, Ascend's compiler copies a bitcast one element at a time to store it."""
+    """The maximum changes no value. Without it, Ascend copies the bitcast one element at a time to store it."""
     return tl.maximum(take(values, index), 0)
 
 
 @triton.jit
 def _store_piece(
-    indices: tl.tensor, grades: tl.tensor, start: tl.tensor, count: tl.tensor, chosen: tl.tensor, source: tl.tensor,
-    found: tl.tensor,
+    to_indices: tl.tensor, to_grades: tl.tensor, start: tl.tensor, count: tl.tensor, indices: tl.tensor,
+    grades: tl.tensor, found: tl.tensor,
 ) -> None:
     place = tl.arange(0, PIECE)
-    tl.store(indices + start + place, chosen, place < count - start)
-    if grades is not None:
-        tl.store(grades + start + place, _take_to_store(source, found), place < count - start)
+    tl.store(to_indices + start + place, indices, place < count - start)
+    if to_grades is not None:
+        tl.store(to_grades + start + place, _take_to_store(grades, found), place < count - start)
 
 
 @triton.jit
@@ -41,29 +41,26 @@ def keep_best(
     out: tl.tensor, out_grades: tl.tensor, kept: tl.tensor, kept_grades: tl.tensor, final: tl.tensor,
     grades: tl.tensor, indices: tl.tensor, first_index: tl.tensor, most: tl.tensor, floor: tl.tensor, top_k: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Stores the best `top_k` of the grades over `floor`, of which there are at most `most`. Of equals, the earlier wins.
+    """Stores the best `top_k` of the grades over `floor`, with their indices. Of equals, the earlier wins.
 
-    `indices` points at one for each grade, and may be `kept`. If None, they count from `first_index`.
-    Returns how many it stored, and a floor that a later grade must be over to be among the best.
+    They go to `out` if `final`, or else to `kept`. No more than `most` are over `floor`. `indices` points at one for
+    each grade, and may be `kept`. If None, they count from `first_index`. Returns how many it stored, and a floor that
+    a later grade must be over to be among the best.
     """
     floor, count, above = raise_floor(grades, floor, most, top_k)
-    bits = word_bits()
+    bits = word_bits()  # Outside every `if`, so that the compiler makes it once for all rows.
+    words = mark_over(grades, floor, count, bits)
     if count > top_k:  # The lowest of those are equal.
-        better = mark_over(grades, floor + 1, bits)
-        words = better + first_marks(mark_over(grades, floor, bits) - better, top_k - above)
+        better = mark_over(grades, floor + 1, above, bits)
+        words = better + first_marks(words - better, top_k - above)
         floor, count = floor + 1, top_k
-    else:
-        words = mark_over(grades, floor, bits)
 
-    counts = counts_of(words)
-    starts = prefix_sums(counts) - counts
-    tree = search_tree(starts)
+    tree, leaves = search_tree(words)
     if indices is not None:
         known = tl.load(indices + tl.arange(0, grades.shape[0]))
         fence()
     for start in range(0, count, PIECE):
-        ranks = tl.minimum(start + tl.arange(0, PIECE), count - 1).to(tl.float32)
-        found = find_marks(words, starts, tree, ranks)
+        found = find_marks(tree, leaves, start + tl.arange(0, PIECE))
         chosen = first_index + found if indices is None else _take_to_store(known, found)
         if final:
             _store_piece(out, out_grades, start, count, chosen, grades, found)
