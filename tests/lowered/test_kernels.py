@@ -100,9 +100,9 @@ def spare_core(monkeypatch):
         monkeypatch.setattr(ScheduleCore, "load", racing_load)
 
 
-def indexer_inputs(requests, top_k, paged):
+def indexer_inputs(requests, top_k, paged, shape=INDEXER):
     """One row has many ties."""
-    inputs = IndexBatch(*request_rows(requests), INDEXER, top_k, torch.device("cpu"), paged)
+    inputs = IndexBatch(*request_rows(requests), shape, top_k, torch.device("cpu"), paged)
     inputs.packed[0][1, :, 1:] = 0
     return inputs
 
@@ -118,6 +118,16 @@ def test_the_indexer(cores, paged, core_count, top_k):
     cores(core_count)
     inputs = indexer_inputs([Request(70_000, 3), Request(150, 1)], top_k, paged)
     inputs.paged[2][:, 1] = -1
+    assert torch.equal(inputs.call("triton")(), inputs.call("torch")())
+
+
+@pytest.mark.sweep
+@pytest.mark.usefixtures("spare_core")
+@pytest.mark.parametrize(("heads", "top_k", "paged"), [(16, 2048, False), (7, 1000, False), (16, 2048, True)])
+def test_the_indexer_with_more_heads_and_a_longer_list(cores, heads, top_k, paged):
+    """Only with over four heads does a loop carry the sum of a packed row's lines."""
+    cores(1)
+    inputs = indexer_inputs([Request(70_000, 2)], top_k, paged, IndexerShape(heads, 1, 256))
     assert torch.equal(inputs.call("triton")(), inputs.call("torch")())
 
 

@@ -81,8 +81,9 @@ def sum_paged_lines(
     passed = each - tl.minimum((page_size - first % page_size) // RUN, RUNS)
     by_run = tl.gather(by_page, (((run + passed).to(tl.float32) + 0.5) / each).to(tl.int32), 0)
     scores = tl.reshape(tl.broadcast_to(by_run[:, None], RUNS, RUN), [SEGMENT])
-    if count < SEGMENT:  # Outside an `if`, triton-ascend 3.2.0 would keep this range in UB for good.
-        scores = tl.where(tl.arange(0, SEGMENT) < count, scores, float("nan"))
     for line in range(lines):
         scores += _relu(tl.load(products + line * SEGMENT + tl.arange(0, SEGMENT)))
+    # Without the `if`, triton-ascend 3.2.0 overflows UB. Before the loop, it makes the load overwrite the sum.
+    if count < SEGMENT:
+        scores = tl.where(tl.arange(0, SEGMENT) < count, scores, float("nan"))
     return scores
