@@ -71,6 +71,14 @@ def indices(values, dtype=torch.int32):
     return torch.as_tensor(values).to(DEVICE, dtype)
 
 
+def rising_scores(rise, dim=64, dtype=torch.bfloat16, tokens=896):
+    """The token op's arguments for three rows. The last row's scores rise by about `rise` every 128 tokens."""
+    q, k, v = tensors(3, tokens, (12, 1), dim, dtype)
+    q[:, :, 0], k[:, 0, 0] = 0, torch.arange(tokens) // 128
+    q[2, :, 0] = rise * dim**0.5
+    return q, k, v, indices(torch.arange(tokens).repeat(3, 1))
+
+
 def every_other(x, axis):
     """An equal tensor, with a gap after each step along an axis."""
     return torch.stack([x, torch.full_like(x, 7)], axis + 1).select(axis + 1, 0)

@@ -6,7 +6,7 @@ from math import prod
 
 FAILED = "error: the compiler ended with status"
 SPACES = {"ub": "UB", "cbuf": "L1", "cc": "L0C"}
-HAND_ORDERED_CUBES = ("tile_kernel_mix_aic", "select_kernel_mix_aic")
+HAND_ORDERED_CUBES = ("tile_kernel_mix_aic", "row_kernel_mix_aic", "select_kernel_mix_aic")
 LONGEST_SCALAR_LOOP = 64  # Elements. Index vectors of up to this length may be walked one by one.
 
 _MEMREF = r"memref<(?P<shape>(?:[\d?]+x)*)(?P<type>[a-z]+(?P<bits>\d+))\b.*?address_space<(?P<space>\w+)>>"
@@ -37,7 +37,10 @@ def faults(log: str) -> list[str]:
 
     for access in re.finditer(r"memref\.(?:load|store) .*? : " + _MEMREF, log):
         floats_in_memory = access["space"] == "gm" and "f" in access["type"]
-        if floats_in_memory or _elements(access) > LONGEST_SCALAR_LOOP:
+        # A short loop of copies may read its addresses from a piece of a long vector.
+        loop = re.match(r"scf.for \S+ = %c0 to %c(\d+) ", log[log.rfind("scf.for", 0, access.start()) :][:60])
+        addresses = access[0].startswith("memref.load") and loop and int(loop[1]) <= LONGEST_SCALAR_LOOP
+        if floats_in_memory or (_elements(access) > LONGEST_SCALAR_LOOP and not addresses):
             found.append(f"element-wise loop over {access['shape']}{access['type']} in {access['space']}")
     for copy in re.finditer(r"hivm\.hir\.(?:load|store) ins\(.*? : " + _MEMREF + r"(?P<rest>.*)", log):
         # The compiler itself copies each scalar that a vector core extracts to a view of its workspace.

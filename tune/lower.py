@@ -117,12 +117,10 @@ def _describe(launch: Launch) -> str:
     """The constants and the users' dtypes that set a specialisation apart."""
     users = (
         "out",
-        "block_indices",
-        "token_slots",
         "indices",
         "page_table",
-        "given_requests",
-        "given_positions",
+        "request_ids",
+        "positions",
         "firsts",
         "k_cache",
     )

@@ -32,19 +32,19 @@ from tune.standin_device import A5, standin_device, standin_stack
 SEARCHED_SOC = "Ascend910_9362"
 OWN_TABLES = {name: soc for name, soc in SOCS.items() if name not in lookup.SIBLINGS}
 FINALISTS = 2  # Of the block op on that SoC. Only they are modelled for the token op and the other SoCs.
-FEW_ROWS = 32
+FEW_ROWS = 128
 NOTE = "Made by `python -m tune.tables`. Every time is modelled; nothing here has run on an NPU."
 A5_NOTE = "Made by `python -m tune.tables` from the 910C's choices. They lower for the 950, and none has been timed."
 
 
 def _worth_modelling(config: KernelConfig, search: Search) -> TypeGuard[TileConfig]:
-    """The model has nothing to say of compiler options. It never favours the row path, nor small tiles in prefill."""
+    """The model has nothing to say of compiler options. Only few rows gain by it from small tiles, or from none."""
     assert isinstance(config, TileConfig)
     assert isinstance(search.base, TileConfig)
     changed = set(changes(config, search.base))
     if search.bucket.rows <= FEW_ROWS:
-        return config.queries > 0 and changed <= {"queries", "segment"}
-    return config.queries >= search.base.queries // 2 and changed <= {"queries", "segment", "max_context"}
+        return changed <= {"queries"}
+    return config.queries >= search.base.queries // 2 and changed <= {"queries", "max_context"}
 
 
 def _modelled_us(call: Call, config: TileConfig, soc: Soc) -> float:

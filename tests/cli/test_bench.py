@@ -254,7 +254,7 @@ def test_planning_is_timed_without_the_attention(monkeypatch):
         KernelInterface, "__getitem__", lambda k, grid: launched.append(k.fn.__name__) or launch(k, grid)
     )
     assert planning_us(AttentionInputs(batch((100, 9))), 1) > 0
-    assert launched == ["prepare_kernel", "sort_blocks_kernel", "union_kernel"]
+    assert launched == ["plan_kernel"]
 
 
 def test_a_wrong_selection_is_caught_in_any_row(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tests.support import batch, indices, tensors
+from tests.support import batch, indices, rising_scores, tensors
 from triton_qsa.backends.triton import forcing
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexBatch
@@ -33,7 +33,8 @@ def tuned(shape):
         pytest.param([(5000, 22), (70, 18)], 2, {}, id="gathered"),
         pytest.param([(1100, 20)], 1, {}, id="in place"),
         pytest.param([(5000, 1), (900, 3)], 20, {}, id="split"),
-        pytest.param([(300, 3)], 2, {"queries": 0}, id="rows"),
+        pytest.param([(3001, 2), (300, 1)], 2, {"queries": 0}, id="rows"),
+        pytest.param([(3001, 1)], 4, {"queries": 0}, id="a row split"),
     ],
 )
 def test_attention(triton_run, configure, cores, requests, core_count, changes):
@@ -49,6 +50,11 @@ def test_prefill_at_full_width(triton_run, configure, path):
     b = batch((9002, 12 if path == "tile" else 1), heads=(24, 2), dim=256, top_k=512)
     assert (b.as_slots()[3] >= 0).sum(1).max() == 2051
     triton_run.both(b, path=path)
+
+
+def test_scores_that_outgrow_their_references(triton_run, cores):
+    cores(1)
+    triton_run.slots(*rising_scores(10, dim=256, tokens=2048), path="tile")
 
 
 @pytest.mark.parametrize("path", ["tile", "row"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support import batch, indices
+from tests.support import batch, every_other, indices
 from triton_qsa import block_sparse_attention
 
 
@@ -103,7 +103,7 @@ def test_an_empty_page_table(run):
 def test_a_bad_page_among_the_blocks(run, rows, top_k, page):
     b = batch((130, rows), top_k=top_k)
     b.page_table[0, 1] = page
-    assert (run.blocks(b, path="row").isnan() == (page > 0)).all()
+    assert (run.blocks(b, path="row" if page > 0 else "tile").isnan() == (page > 0)).all()
 
 
 @pytest.mark.parametrize(
@@ -126,9 +126,10 @@ def test_a_page_out_of_reach_spoils_its_row_alone(run, name, at, value, path):
         block_sparse_attention(*b, backend=run.backend, validate=True)
 
 
-@pytest.mark.parametrize(("page_size", "path"), [(4, "tile"), (16, "tile"), (1, "row"), (6, "row"), (48, "row")])
-def test_page_sizes(run, page_size, path):
-    run.blocks(batch((60, 4), page_size=page_size), path=path)
+@pytest.mark.parametrize("page_size", [1, 4, 6, 12, 16, 48, 192])
+def test_page_sizes(run, page_size):
+    b = batch((500, 4), top_k=64, page_size=page_size)
+    run.blocks(b._replace(v_cache=every_other(b.v_cache, 0)), path="row" if page_size % 4 else "tile")
 
 
 def test_a_page_table_wider_than_one_look_up(run):

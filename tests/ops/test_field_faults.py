@@ -28,8 +28,7 @@ def test_unwritten_memory_is_never_weighed(run):
     q, k, v = tensors(2, 64)
     for cache in (k, v):
         cache[:8] = cache[13:] = torch.nan
-    # The tail's block holds NaN, and the pipeline reads whole blocks.
-    run.slots(q, k, v, indices([[8, 9, 10, 11, 12]] * 2), path="tile" if run.fused else "row")
+    run.slots(q, k, v, indices([[8, 9, 10, 11, 12]] * 2), path="tile")  # The rest of the tail's block is NaN.
     run.slots(q, k, v, indices([[8, 9, 10, 11, -1]] * 2), path="tile")
 
 

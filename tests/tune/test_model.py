@@ -33,8 +33,8 @@ def test_models_each_window_of_a_file(window):
     assert (record["op"], record["soc"], record["workload"]) == ("block_sparse_attention", "Ascend910_9362", "ctx9000")
     assert (record["q_heads"], record["kv_heads"], record["rows"], record["tile_share"]) == (12, 1, 200, 1)
     assert record["baseline_us"] == pytest.approx(3.17 * 200 * 513.5 / 2048)
-    # Nine steps, of both products and the mask's.
-    assert record["pipes"]["tile cube M"] == pytest.approx(9 * (512 + 32 + 512) / 1500)
+    # Five wide steps, of both products and the mask's.
+    assert record["pipes"]["tile cube M"] == pytest.approx(5 * (1024 + 64 + 1024) / 1500)
     assert record["modelled_us"] < record["cautious_us"]
     # Each core has one tile there too, of nine pairs of steps of 128 keys.
     assert selection["pipes"]["select cube M"] == pytest.approx(9 * 64 * 256 * 128 / 16**3 / 1500)
@@ -44,9 +44,9 @@ def test_models_each_window_of_a_file(window):
 
 def test_the_counts_are_of_the_whole_call(window):
     _, record, _ = window
-    assert record["launches"] == 5
+    assert record["launches"] == 3
     # K and V are each copied block by block, stored, and loaded again. The rest is about as much once more.
-    blocks = 20 * 9 * 16 * 2
+    blocks = 20 * 5 * 32 * 2
     assert 3 * blocks * 2048 < record["l2_bytes"] < 9 * blocks * 2048
     assert blocks < record["copies"] < 4 * blocks < record["scalar_instructions"]
 

@@ -23,10 +23,11 @@ from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, row_width
 from triton_qsa.kernels.attention.tiling import padded_rows, tiling
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
-# A bucket can't tell decode from verify, so one workload has both.
+# A bucket can't tell decode from verify, so two workloads have both.
 WORKLOADS = {
     "decode": (Request(8_000, 1),) * 4,
     "decode and verify": (Request(8_000, 1),) * 16 + (Request(8_000, 4),) * 4,
+    "many requests": (Request(8_000, 1),) * 64 + (Request(8_000, 4),) * 16,
     "short chunk": (Request(16_000, 256),),
     "first chunk": (Request(0, 4_000),),
     "later chunk": (Request(8_000, 8_000),),

@@ -91,7 +91,7 @@ def _unknown_soc(npu: torch.device) -> str | None:
 def attend(call: AttentionCall, config: TileConfig) -> tuple[Tensor, Tensor]:
     out, lse, tiled = _kernels("attention.launch").attend(call, _forced.get() or config)
     if (calls := _recording.get()) is not None:
-        calls.append(tiled)
+        calls.append(torch.zeros(len(out), call.k_cache.shape[2], dtype=torch.int32) if tiled is None else tiled)
     return out, lse
 
 

@@ -15,6 +15,7 @@ from triton_qsa.bench.workloads import scatter
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
 from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.sizes import BLOCK_SIZE
+from triton_qsa.kernels.attention.plan import PLAN_KERNELS
 from triton_qsa.kernels.attention.tiling import Tiling, tiling
 from tune.chip import rates
 from tune.chip.core import Program
@@ -89,7 +90,7 @@ def _sample(unions: Tensor, count: int) -> Tensor:
     ).sort()[0]
 
 
-def _record(call: Call, arguments: AttentionCall, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor]:
+def _record(call: Call, arguments: AttentionCall, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor | None]:
     """The call's launches, and the flags that will say where the tile path served."""
     from triton_qsa.kernels.attention.launch import attend
 
@@ -105,33 +106,44 @@ class _Walk(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def _walk(call: Call, config: TileConfig, sizes: Tiling, cores: int, tiles: tuple[int, ...] | None) -> _Walk:
-    """Runs these tiles, or all."""
-    rows = torch.arange(len(call.blocks.indices))
-    rows = rows if tiles is None else torch.cat([rows.split(sizes.queries)[tile] for tile in tiles])
+def _walk(call: Call, config: TileConfig, sizes: Tiling | None, cores: int, rows: tuple[int, ...]) -> _Walk:
     with patch("triton_qsa.kernels.attention.launch.tiling", return_value=sizes):
-        launches, done = _record(call, call.arguments(rows, "cpu"), config, cores)
-    return _Walk([(own, list(execute(own, PLAIN[call.source]))) for own in launches], float(done.float().mean()))
+        launches, done = _record(call, call.arguments(torch.tensor(rows), "cpu"), config, cores)
+    runs = [(own, list(execute(own, PLAIN[call.source]))) for own in launches]
+    return _Walk(runs, 0.0 if done is None else float(done.float().mean()))
 
 
 def _work(launch: Launch, unions: Tensor) -> Tensor:
-    """Of each job that the launch deals out to its programs in turn. Only the tile kernel's grows with the union."""
-    arguments = launch.arguments
-    tiles, heads = ceil(arguments["rows"] / arguments.get("tile_rows", 1)), arguments.get("kv_heads", 1)
-    return (unions if launch.kernel.__name__ == TILE_KERNEL else torch.ones(tiles)).repeat_interleave(heads)
+    """Of each job of the launch. Only the tile kernel's grows with the union."""
+    name, arguments = launch.kernel.__name__, launch.arguments
+    tiles = ceil(arguments["rows"] / arguments.get("tile_rows", 1))
+    heads = 1 if name in PLAN_KERNELS else arguments["kv_heads"]
+    return (unions if name == TILE_KERNEL else torch.ones(tiles)).repeat_interleave(heads)
 
 
 def _load(work: Tensor) -> Load:
     return Load(float(work.sum()), jobs=len(work))
 
 
+def _deal(launch: Launch, work: Tensor) -> tuple[list[Load], int]:
+    """Each program's load, and the rows that it takes at a time. Programs take their jobs, or runs of them, in turn."""
+    name, arguments = launch.kernel.__name__, launch.arguments
+    run = arguments.get("run", 1)
+    owners = torch.arange(len(work)) // run % launch.programs
+    rows = arguments["tile_rows"] if name in PLAN_KERNELS else ceil(run / arguments["kv_heads"])
+    return [_load(work[owners == program]) for program in range(launch.programs)], rows
+
+
 def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, sample: bool = True) -> tuple[Estimate, float]:
     """With the share of rows on the tile path. The 910B's and the 910C's cores are alike, so any stand-in will do."""
     rows, (q_heads, kv_heads) = len(call.blocks.indices), call.heads
     real, _ = _record(call, call.arguments(torch.arange(rows), "meta"), config, soc.cube_cores)
-    top_k = call.blocks.indices.shape[1]
-    sizes = tiling(config, rows, q_heads // kv_heads, kv_heads, DIM, torch.bfloat16, top_k, soc.cube_cores)
-    unions, pool_bytes = call.unions(sizes.queries), call.pool_bytes_from_hbm(soc)
+    sizes, tile_rows = None, 1  # With no tile path, each row is sampled as a tile would be.
+    if config.queries:
+        top_k = call.blocks.indices.shape[1]
+        sizes = tiling(config, rows, q_heads // kv_heads, kv_heads, DIM, torch.bfloat16, top_k, soc.cube_cores)
+        tile_rows = sizes.queries
+    unions, pool_bytes = call.unions(tile_rows), call.pool_bytes_from_hbm(soc)
 
     def from_hbm(launch: Launch) -> dict[str, Any]:
         """A chunk's launch is given all the rows from its own on."""
@@ -141,29 +153,32 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, sample: bool = T
         )
         return {name: own * size for name, size in shares.items()}
 
-    if not sample or sizes.splits > 1 or len(unions) < 3:
-        runs, tile_share = _walk(call, config, sizes, soc.cube_cores, None)
+    if not sample or any(own.arguments.get("splits", 1) > 1 for own in real) or len(unions) < 3:
+        runs, tile_share = _walk(call, config, sizes, soc.cube_cores, tuple(range(rows)))
         return Estimate([(own.kernel.__name__, whole(own, ran, **from_hbm(own))) for own, ran in runs], soc), tile_share
 
     # One program runs the most typical tile, and then that and some more. The last tile may be short.
-    full = unions[: rows // sizes.queries]
+    full = unions[: rows // tile_rows]
     typical, others = _sample(full, 1), _sample(full, max(SAMPLED_JOBS // kv_heads, 3))
-    workspace = tuple(buffer._replace(shape=(1, *buffer.shape[1:])) for buffer in sizes.workspace)
-    one_core = replace(sizes, programs=1, workspace=workspace, chunk_tiles=1 + len(others))
+    one_core = sizes
+    if sizes:
+        workspace = tuple(buffer._replace(shape=(1, *buffer.shape[1:])) for buffer in sizes.workspace)
+        one_core = replace(sizes, programs=1, workspace=workspace, chunk_tiles=1 + len(others))
     samples: dict[Any, dict[Load, Program]] = {launch.kernel: {} for launch in real}
     outliers = [full.argmax()[None]] if full.max() > OUTLIER * full[others].float().mean() else []
     for number, tiles in enumerate([typical, *(torch.cat([more, typical]) for more in (others, *outliers))]):
+        chosen = (tiles[:, None] * tile_rows + torch.arange(tile_rows)).flatten()
         with patch("triton_qsa.kernels.common.target.VECTOR_PROGRAMS_PER_CORE", 1):
-            runs, share = _walk(call, config, one_core, 1, tuple(tiles.tolist()))
+            runs, share = _walk(call, config, one_core, 1, tuple(chosen.tolist()))
         tile_share = share if number < 2 else tile_share
         for launch, (program,) in runs:
             if number < 2 or launch.kernel.__name__ == TILE_KERNEL:
                 samples[launch.kernel][_load(_work(launch, unions[tiles]))] = program
 
     launches: list[tuple[str, Any]] = []
-    chunks = {kernel: iter(unions.split(sizes.chunk_tiles)) for kernel in samples}
+    chunks = {kernel: iter(unions.split(sizes.chunk_tiles if sizes else rows)) for kernel in samples}
     for launch in real:
-        work = _work(launch, next(chunks[launch.kernel]))
-        loads = [_load(work[program :: launch.programs]) for program in range(launch.programs)]
-        launches.append((launch.kernel.__name__, scaled(launch, samples[launch.kernel], loads, **from_hbm(launch))))
+        loads, job_rows = _deal(launch, _work(launch, next(chunks[launch.kernel])))
+        own = scaled(launch, samples[launch.kernel], loads, job_rows, **from_hbm(launch))
+        launches.append((launch.kernel.__name__, own))
     return Estimate(launches, soc), tile_share

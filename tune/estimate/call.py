@@ -66,25 +66,31 @@ class Scaled(NamedTuple):
         return launched(cores, rates, soc)
 
 
-def _among(program: Program, launch: Launch, programs: int) -> Program:
-    """Programs take their jobs in turn, so one program's words of a short-rowed tensor share no cache line."""
+def _among(program: Program, launch: Launch, programs: int, job_rows: int) -> Program:
+    """Programs take their jobs in turn, so one program's jobs share no cache line of a short-rowed tensor."""
     tensors = ((name, x) for name, x in launch.arguments.items() if isinstance(x, Tensor))
-    narrow = {name for name, x in tensors if x.stride(0) * x.itemsize < CACHE_LINE}
+    spans = {name: job_rows * row for name, x in tensors if 0 < (row := x.stride(0) * x.itemsize) < CACHE_LINE}
+
+    def moved(copy: Copy) -> Copy:
+        job, within = divmod(copy.address, spans[copy.tensor])
+        return copy._replace(address=job * programs * spans[copy.tensor] + within)
+
     spread = Program(program.index, program.cores)
     spread.trace = [
-        event._replace(what=event.what._replace(address=event.what.address * programs))
-        if isinstance(event.what, Copy) and event.what.tensor in narrow
-        else event
+        event._replace(what=moved(event.what)) if isinstance(event.what, Copy) and event.what.tensor in spans else event
         for event in program.trace
     ]
     return spread
 
 
-def scaled(launch: Launch, samples: dict[Load, Program], loads: Sequence[Load], **sizes: float) -> Scaled:
+def scaled(
+    launch: Launch, samples: dict[Load, Program], loads: Sequence[Load], job_rows: int = 1, /, **sizes: float
+) -> Scaled:
     """`launch` is the real one. `sizes` has the bytes that come from HBM, for tensors where that isn't all of them."""
     moved = weighed(*zip(_weights(list(samples), loads), map(traffic, samples.values()), strict=True))
     misses = first_touches(launch, moved, **sizes)
-    return Scaled({work: Timed(_among(own, launch, len(loads)), misses) for work, own in samples.items()}, loads)
+    timed = {work: Timed(_among(own, launch, len(loads), job_rows), misses) for work, own in samples.items()}
+    return Scaled(timed, loads)
 
 
 def whole(launch: Launch, programs: list[Program], **sizes: float) -> Run:

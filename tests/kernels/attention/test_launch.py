@@ -1,5 +1,6 @@
 """What the launchers allocate and launch at full size. The tensors have no data, so a sync with the host raises."""
 
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -23,11 +24,11 @@ from triton_qsa.kernels.common.launcher import compiling_only
 
 
 class DryRun(TorchDispatchMode):
-    """Counts the bytes of every new tensor, and lists the kernels' grids and the torch ops that do work."""
+    """Finds the peak bytes of new tensors, and lists the kernels' grids and the torch ops that do work."""
 
     def __init__(self, monkeypatch, cores):
         super().__init__()
-        self.bytes, self.grids, self.ops = 0, [], []
+        self.held, self.peak, self.grids, self.ops = 0, 0, [], []
         monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)  # No poison.
         monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: lambda *a, **k: self.grids.append(grid))
         monkeypatch.setattr(target, "launching_on", lambda _: nullcontext())
@@ -36,9 +37,14 @@ class DryRun(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
         if not op.is_view:
-            self.bytes += result.nbytes
+            self.hold(result.nbytes)
+            weakref.finalize(result, self.hold, -result.nbytes)
             self.ops += [op] * ("empty" not in str(op))
         return result
+
+    def hold(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
 
     def attend(self, op, rows, heads, top_k, **changes):
         def meta(*shape, dtype=torch.int32):
@@ -53,18 +59,19 @@ class DryRun(TorchDispatchMode):
         with self:
             config = msgspec.structs.replace(default_config(heads[0] // heads[1], "npu"), **changes)
             out, _, _ = launch.attend(AttentionCall(q, k, v, selection, 1 / 16, True), config)
-        self.bytes -= out.nbytes
+        self.bytes = self.peak - out.nbytes
 
 
 @pytest.mark.parametrize("heads", [*SHIPPED_SHAPES, (64, 1), (8, 8)], ids=str)
 @pytest.mark.parametrize("op", ["blocks", "slots"])
 @pytest.mark.parametrize("top_k", [512, 2048])
 @pytest.mark.parametrize("cores", [24, 132])
-def test_8192_rows_take_16_launches_and_128_mib_at_most(monkeypatch, heads, op, top_k, cores):
+def test_8192_rows_take_few_launches_and_128_mib_at_most(monkeypatch, heads, op, top_k, cores):
     dry = DryRun(monkeypatch, cores)
     dry.attend(op, 8192, heads, top_k)
-    assert 5 <= len(dry.grids) <= 16 - len(dry.ops)
-    assert dry.bytes <= 124 * 2**20  # Ascend's compiler adds a workspace for the row path.
+    assert not dry.ops
+    assert len(dry.grids) == 3 if top_k == 512 else len(dry.grids) <= 9
+    assert 2**20 < dry.bytes <= 124 * 2**20  # Ascend's compiler adds a little.
 
 
 @pytest.mark.parametrize("rows", [1, 4, 16, 40])
@@ -72,8 +79,16 @@ def test_8192_rows_take_16_launches_and_128_mib_at_most(monkeypatch, heads, op, 
 def test_few_rows_are_split_over_the_cores_in_little_workspace(monkeypatch, rows, heads):
     dry = DryRun(monkeypatch, 24)
     dry.attend("blocks", rows, heads, 2048)
-    assert dry.grids[3] >= (10,)
+    assert dry.grids[1] >= (10,)
     assert dry.bytes <= 124 * 2**20
+
+
+@pytest.mark.parametrize("op", ["blocks", "slots"])
+@pytest.mark.parametrize(("rows", "grids"), [(1, [(18,), (2,)]), (128, [(20,)])])
+def test_the_row_path_alone_takes_at_most_two_launches(monkeypatch, op, rows, grids):
+    dry = DryRun(monkeypatch, 20)
+    dry.attend(op, rows, (24, 2), 512, queries=0)
+    assert (dry.grids, dry.ops) == (grids, [])
 
 
 @pytest.mark.parametrize("op", ["blocks", "slots"])

@@ -1,34 +1,19 @@
-import numpy as np
 import pytest
 import torch
 
-from tests.support import batch, indices, tensors
+from tests.support import batch, indices, rising_scores, tensors
 from triton_qsa import block_sparse_attention
+from triton_qsa.backends.triton import record_paths
 from triton_qsa.kernels.attention import tile
 
 
-@pytest.mark.interpreter
-def test_no_stage_touches_what_another_writes_in_the_same_beat(triton_run, memory, monkeypatch):
-    """The interpreter runs a beat's stages in order, but Ascend's cores run them at once."""
-    beats = []
-    mark_queries = tile.mark_queries
-
-    def start_program(*args):
-        memory.log = []
-        mark_queries(*args)
-
-    def rendezvous():
-        loads, stores = ([at for kind, at in memory.log if kind == wanted] for wanted in ("load", "store"))
-        written = np.concatenate([np.zeros(0, np.uint64), *stores])
-        assert len(np.unique(written)) == len(written)
-        assert not np.isin(np.concatenate(loads), written).any()
-        beats.append(len(written))
-        memory.log = []
-
-    monkeypatch.setattr(tile, "mark_queries", start_program)
-    monkeypatch.setattr(tile, "rendezvous", rendezvous)
-    triton_run.blocks(batch((2000, 20), (10, 20), (600, 10), heads=(12, 1), top_k=160), path="tile")
-    assert len(beats) > 20
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("rise", [3, 30, 300, -300])
+def test_scores_that_change_along_the_union(triton_run, configure, cores, dtype, rise):
+    """By `rise` in each of seven segments. A small rise keeps the references, and a large one overflows."""
+    configure(segment=128)
+    cores(1)
+    triton_run.slots(*rising_scores(rise, dtype=dtype), path="tile")
 
 
 def test_a_tile_that_is_left_out_between_two_that_are_not(triton_run, configure):
@@ -37,7 +22,7 @@ def test_a_tile_that_is_left_out_between_two_that_are_not(triton_run, configure)
     triton_run.blocks(batch((90, 16), *decode, (70, 24), heads=(16, 1)), path="t" * 16 + "r" * 8 + "t" * 24)
 
 
-@pytest.mark.parametrize(("prefix", "gathered"), [(1100, 2), (1300, 19)], ids=["short context", "long context"])
+@pytest.mark.parametrize(("prefix", "gathered"), [(1100, 1), (1300, 17)], ids=["short context", "long context"])
 @pytest.mark.parametrize("heads_first", [False, True])
 def test_whole_pages_are_read_in_place(triton_run, memory, monkeypatch, prefix, gathered, heads_first):
     b = batch((prefix, 4), heads=(4, 2), top_k=150)
@@ -46,7 +31,7 @@ def test_whole_pages_are_read_in_place(triton_run, memory, monkeypatch, prefix, 
     triton_run.blocks(b, path="tile")
     if memory:
         steps = []
-        monkeypatch.setattr(tile, "gather_blocks", lambda *args: steps.append(1))
+        monkeypatch.setattr(tile, "gather_step", lambda *args: steps.append(1))
         block_sparse_attention(*b, backend="triton")
         assert len(steps) == gathered * 4  # K and V, of two heads.
 
@@ -68,9 +53,31 @@ def test_a_last_split_that_is_shorter_than_the_others(triton_run, configure):
 @pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
 def test_garbage_in_one_split_sends_the_rows_back(triton_run, cores, cache):
     cores(20)
-    b = batch((3001, 1), top_k=300)
-    getattr(b, cache)[b.page_table[0, 3003 // 64], 3003 % 64] = torch.nan  # Just past the tail.
-    triton_run.blocks(b, path="row")
+    b = batch((3001, 2), top_k=300)
+    theirs = int(next(block for block in b.block_indices[1] if block not in b.block_indices[0])) * 4
+    getattr(b, cache)[b.page_table[0, theirs // 64], theirs % 64] = torch.nan
+    with record_paths() as paths:
+        out = block_sparse_attention(*b, backend="triton")
+    assert (paths[0].any(), out[0].isfinite().all(), out[1].isnan().any()) == (False, True, True)
+
+
+@pytest.mark.parametrize("core_count", [1, 20], ids=["whole", "split"])
+@pytest.mark.parametrize("prefix", [700, 3001], ids=["in place", "gathered"])
+def test_nan_past_a_requests_last_token_stays_on_the_tile_path(triton_run, cores, prefix, core_count):
+    cores(core_count)
+    b = batch((prefix, 5), top_k=200)
+    page, end = b.page_table[0, -1], (prefix + 5) % 64
+    b.k_cache[page, end:] = b.v_cache[page, end:] = torch.nan
+    triton_run.both(b, path="tile")
+
+
+@pytest.mark.parametrize("prefix", [4000, 9000], ids=["in place", "gathered"])
+@pytest.mark.parametrize("missing", [slice(1, 2), slice(0, -2), slice(-2, None)], ids=str)
+def test_negative_pages_stay_on_the_tile_path(triton_run, prefix, missing):
+    b = batch((prefix + 200, 6), top_k=1024 if prefix == 4000 else 512)
+    b.k_cache[b.page_table[0, missing].long()] = torch.nan
+    b.page_table[0, missing] = -1
+    triton_run.blocks(b, path="tile")
 
 
 @pytest.mark.parametrize("staged", [True, pytest.param(False, marks=pytest.mark.not_ascend)])

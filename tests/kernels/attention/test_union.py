@@ -4,19 +4,17 @@ import pytest
 
 from tests.support import batch, indices
 from triton_qsa import block_sparse_attention, sparse_attention
-from triton_qsa.kernels.attention.plan import PLAN_KERNELS
 from triton_qsa.kernels.common import launcher
 
 
 @pytest.fixture
 def plan(triton_run):
-    """Runs the planning kernels alone, and keeps the union kernel's arguments."""
+    """Runs the plan's kernel alone, and keeps its arguments."""
     kept = {}
 
     def planning_only(kernel, programs, arguments):
-        if kernel.fn.__name__ == "union_kernel":
+        if kernel.fn.__name__ == "plan_kernel":
             kept.update(arguments)
-        if kernel.fn.__name__ in PLAN_KERNELS:
             launcher.run(kernel, programs, arguments)
 
     with launcher.launching_with(planning_only):

@@ -42,7 +42,7 @@ def test_the_watched_memory_catches_stray_loads(step, count, fault):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
-    ("kernel", "tensor"), [("union_kernel", "codes"), ("tile_kernel", "k_cache"), ("tile_kernel", "scores")]
+    ("kernel", "tensor"), [("plan_kernel", "codes"), ("tile_kernel", "k_cache"), ("tile_kernel", "scores")]
 )
 def test_the_watched_memory_sees_each_named_argument_of_a_real_launch(triton_run, kernel, tensor):
     """The kernel gets only the first half of one tensor, so it reads or writes past that."""

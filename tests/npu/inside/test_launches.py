@@ -15,7 +15,7 @@ from triton_qsa.kernels.attention.warmup import USUAL_INDEX_DTYPES
 from triton_qsa.kernels.common import target
 
 MIXED = {"tile_kernel", "row_kernel", "select_kernel"}
-VECTOR = {f"{name}_kernel" for name in ("prepare", "sort_blocks", "sort_slots", "union", "combine", "join")}
+VECTOR = {f"{name}_kernel" for name in ("plan", "combine", "join")}
 
 
 def flags(runtime, name):

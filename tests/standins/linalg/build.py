@@ -60,6 +60,7 @@ def _portable(linalg):
         (r"^module.*", "module {" + library.DECLARATIONS),
         (r"hivm\.hir\.get_sub_block_idx -> i64", "func.call @vector_core() : () -> i64"),
         (r"hivm\.hir\.sync_block_wait\[<VECTOR>.*", "func.call @rendezvous() : () -> ()"),
+        (r"hivm\.hir\.store ins\((\S+) : (.*?)\) outs\((\S+) : (.*)\) atomic = <add>", library.add_in_memory),
         (r"hivm\.hir\.sync_block_.*|gpu\.barrier|annotation\.mark.*", ""),
         (r"func\.func private @triton_([a-z_]+?)(_\d+)?\((.*)\) -> (\S+).*", library.define),
         (r"(%alloc\w*) = memref\.alloc\(\) : (memref<(?:\d+x)*(\w+)>)$", _with_garbage),

@@ -75,3 +75,17 @@ def define(declaration):
         %zero = arith.constant 0 : index {body}
         return %result : {result}
     }}"""
+
+
+def add_in_memory(store):
+    """An atomic sum, which is the cube's work. Both vector cores' threads run that here, so only the first adds."""
+    values, tensor, target, memref = store.groups()
+    name = f"%sum_{store.start()}"
+    return f"""{name}_core = func.call @vector_core() : () -> i64
+        {name}_zero = arith.constant 0 : i64
+        {name}_first = arith.cmpi eq, {name}_core, {name}_zero : i64
+        scf.if {name}_first {{
+            {name}_old = bufferization.to_tensor {target} restrict : {memref}
+            {name} = arith.addf {name}_old, {values} : {tensor}
+            bufferization.materialize_in_destination {name} in writable {target} : ({tensor}, {memref}) -> ()
+        }}"""

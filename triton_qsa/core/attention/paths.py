@@ -38,8 +38,8 @@ def row_cause(
             return f"the page size is {page_size}, and tiles need {needed}"
     elif block_size != BLOCK_SIZE:
         return f"block_size is {block_size}, and tiles need {BLOCK_SIZE}"
-    elif page_size < BLOCK_SIZE or page_size.bit_count() > 1:
-        return f"the page size is {page_size}, and tiles need a power of two from {BLOCK_SIZE} up"
+    elif page_size % BLOCK_SIZE:
+        return f"the page size is {page_size}, and tiles need a multiple of {BLOCK_SIZE}"
     if cause := size_cause(group, width):
         return cause
     if scale is not None and scale < MIN_SCALE:

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.attention.stages import split_union, trustworthy
-from triton_qsa.kernels.common.softmax import LOWEST, store_result
+from triton_qsa.kernels.attention.stages import split_union
+from triton_qsa.kernels.common.softmax import LOWEST, join, store_result, trustworthy
 
 
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "splits"])
@@ -21,23 +21,24 @@ def combine_kernel(
     head = tl.arange(0, HEADS)
     at = head[:, None] * DIM + tl.arange(0, DIM)[None, :]
     for pair in range(tl.program_id(0), rows * kv_heads, tl.num_programs(0)):
-        needed, each = split_union(tl.load(lengths + pair // kv_heads // tile_rows), splits, SEGMENT)
+        used = splits
+        if lengths is not None:
+            needed, each = split_union(tl.load(lengths + pair // kv_heads // tile_rows), splits, SEGMENT)
+            used = tl.cdiv(needed, each)
         trusted = tl.full([HEADS], 1, tl.int32)
         for start in range(0, group, HEADS):
             heads = group - start
             acc = tl.zeros([HEADS, DIM], tl.float32)
             row_max = tl.full([HEADS], LOWEST, tl.float32)
             row_sum = tl.zeros([HEADS], tl.float32)
-            for split in range(tl.cdiv(needed, each)):
+            for split in range(used):
                 source = (split * rows * kv_heads + pair) * group + start
                 own = tl.load(row_maxes + source + head, head < heads, 0.0)
-                new_max = tl.maximum(row_max, own, propagate_nan=tl.PropagateNan.ALL)
-                decay, weight = tl.exp((row_max - new_max) * scale), tl.exp((own - new_max) * scale)
+                own_sum = tl.load(row_sums + source + head, head < heads, 1.0)
                 result = tl.load(accs + source * DIM + at, head[:, None] < heads, 0.0)
-                acc = acc * decay[:, None] + result * weight[:, None]
-                row_sum = row_sum * decay + tl.load(row_sums + source + head, head < heads, 1.0) * weight
-                row_max = new_max
+                acc, row_max, row_sum = join(acc, row_max, row_sum, result, own, own_sum, scale)
             target = pair * group + start
             store_result(out + target * DIM, lse + target, acc, row_max * scale, row_sum, heads)
             trusted = tl.where(trustworthy(acc, row_max, row_sum, scale), trusted, 0)
-        tl.store(done + pair + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))
+        if done is not None:
+            tl.store(done + pair + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))

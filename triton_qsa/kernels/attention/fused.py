@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.attention.plan.entries import STEP_BLOCKS
-from triton_qsa.kernels.attention.stages import STEP, split_union, trustworthy
+from triton_qsa.kernels.attention.products import STEP
+from triton_qsa.kernels.attention.stages import split_union
 from triton_qsa.kernels.common.indexing import BLOCK_SIZE, slot_offsets, strided
-from triton_qsa.kernels.common.softmax import LOWEST, normalise, round_weights, softmax_step
+from triton_qsa.kernels.common.softmax import LOWEST, normalise, round_weights, softmax_step, trustworthy
 
 
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "segments", "splits",
@@ -44,7 +44,7 @@ def fused_tile_kernel(
     acc = tl.zeros([ROWS, DIM], tl.float32)
     row_max = tl.full([ROWS], LOWEST, tl.float32)
     row_sum = tl.zeros([ROWS], tl.float32)
-    for start in range(split * share, tl.minimum((split + 1) * share, length), STEP_BLOCKS):
+    for start in range(split * share, tl.minimum((split + 1) * share, length), STEP // BLOCK_SIZE):
         at = tile * segments * (SEGMENT // BLOCK_SIZE) + start + token // BLOCK_SIZE
         last = tl.load(entries + at)
         slots = (last & -BLOCK_SIZE) + token % BLOCK_SIZE

@@ -1,36 +1,32 @@
-"""The stages through which the tile kernel passes one segment of a union. `tile` schedules them.
+"""Vector. The stages through which the tile kernel passes a segment of a union, beside the cube's `products`.
 
 Stages exchange data through the workspace in global memory, as Ascend's cube and vector cores have no other way. A tile
-has ROWS (query, head) rows, query by query; a segment has SEGMENT tokens. `blocks` is the number of the union's
-entries from the segment's start on, so it may exceed what the segment holds.
+has ROWS (query, head) rows, query by query, and a segment has SEGMENT tokens.
 """
 
 import triton
 import triton.language as tl
 
-from triton_qsa.core.attention.config import STEP_TOKENS
-from triton_qsa.kernels.attention.plan.entries import STEP_BLOCKS
-from triton_qsa.kernels.common.indexing import BLOCK_SIZE, LAST_TOKEN, below, shift_right, slot_offsets, strided, take
-from triton_qsa.kernels.common.softmax import LOWEST, round_weights, softmax_step, store_result
-from triton_qsa.kernels.common.target import VECTOR_CORES, vector_core
+from triton_qsa.kernels.attention.gather import gather_blocks, gather_tokens
+from triton_qsa.kernels.attention.products import STEP
+from triton_qsa.kernels.common.indexing import (
+    BLOCK_BITS,
+    BLOCK_SIZE,
+    LAST_TOKEN,
+    below,
+    grid,
+    shift_right,
+    strided,
+    take,
+)
+from triton_qsa.kernels.common.softmax import TRUSTED, doubt, larger, round_weights, unlifted
+from triton_qsa.kernels.common.target import VECTOR_CORES, max_of_rows, piece, vector_core
 
-STEP = tl.constexpr(STEP_TOKENS)
-BLOCK_BITS = tl.constexpr(LAST_TOKEN.value.bit_length())
+CHUNK = tl.constexpr(16)  # Rows of [ROWS, DIM] that are on chip at a time.
 
-# A masked score has MARK * MASKED added, which overflows to -inf. Both are finite, as both also meet zeros.
-MARK = tl.constexpr(4.0)
-MASKED = tl.constexpr(-(2.0**126))
-TRUSTED = tl.constexpr(2.0**100)  # Beyond this, a row has had no token, or has come near to overflowing.
-
-
-@triton.jit
-def _grid(ROWS: tl.constexpr, COLUMNS: tl.constexpr, stride: tl.tensor) -> tl.tensor:
-    return tl.arange(0, ROWS)[:, None] * stride + tl.arange(0, COLUMNS)[None, :]
-
-
-@triton.jit
-def _steps(blocks: tl.tensor, SEGMENT: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.cdiv(blocks * BLOCK_SIZE, STEP), SEGMENT // STEP)
+# A masked score has MARK * MASKED or more added, which overflows to -inf. Both are finite, as both also meet zeros.
+MARK = tl.constexpr(2.0**40)
+MASKED = tl.constexpr(-(2.0**90))
 
 
 @triton.jit
@@ -42,12 +38,26 @@ def split_union(length: tl.tensor, splits: tl.tensor, SEGMENT: tl.constexpr) -> 
 
 @triton.jit
 def mark_queries(one_hot: tl.tensor, group: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> None:
-    """Vector. Writes the [ROWS, LANES] matrix that has MARK where a row belongs to a query."""
-    CHUNK: tl.constexpr = 16
+    """Writes the [ROWS, LANES] matrix that has MARK where a row belongs to a query."""
     for row in range(vector_core() * CHUNK, ROWS, VECTOR_CORES * CHUNK):
         head = (row + tl.arange(0, CHUNK))[:, None] - (tl.arange(0, LANES) * group)[None, :]
         marks = tl.where(below(-1, head) & below(head, group), MARK, 0.0)
-        tl.store(one_hot + row * LANES + _grid(CHUNK, LANES, LANES), marks.to(tl.bfloat16))
+        tl.store(one_hot + row * LANES + grid(CHUNK, LANES, LANES), marks.to(tl.bfloat16))
+
+
+@triton.jit
+def _by_query(
+    first: tl.tensor, query_stride: tl.tensor, head_stride: tl.tensor,
+    QUERIES: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> tl.tensor:
+    """The addresses of [QUERIES, HEADS, DIM]."""
+    rows = strided(QUERIES, query_stride)[:, None, None] + strided(HEADS, head_stride)[None, :, None]
+    return first + rows + tl.arange(0, DIM)[None, None, :]
+
+
+@triton.jit
+def _within(queries: tl.tensor, heads: tl.tensor, QUERIES: tl.constexpr, HEADS: tl.constexpr) -> tl.tensor:
+    return (tl.arange(0, QUERIES)[:, None, None] < queries) & (tl.arange(0, HEADS)[None, :, None] < heads)
 
 
 @triton.jit
@@ -55,173 +65,152 @@ def gather_queries(
     packed: tl.tensor, q: tl.tensor, queries: tl.tensor, group: tl.tensor,
     row_stride: tl.tensor, head_stride: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
-    """Vector. Packs one KV head's query heads, for each of the tile's queries, into [ROWS, DIM]."""
-    for query in range(vector_core(), queries, VECTOR_CORES):
+    """Packs one KV head's query heads, for each of the tile's queries, into [ROWS, DIM]."""
+    QUERIES: tl.constexpr = 64 // HEADS
+    for query in range(vector_core() * QUERIES, queries, VECTOR_CORES * QUERIES):
         for head in range(0, group, HEADS):
-            used = tl.arange(0, HEADS)[:, None] < group - head
-            first = tl.cast(query, tl.int64) * row_stride + tl.cast(head, tl.int64) * head_stride
-            heads = tl.load(q + first + strided(HEADS, head_stride)[:, None] + tl.arange(0, DIM)[None, :], used)
-            tl.store(packed + (query * group + head) * DIM + _grid(HEADS, DIM, DIM), heads, used)
+            used = _within(queries - query, group - head, QUERIES, HEADS)
+            first = q + tl.cast(query, tl.int64) * row_stride + tl.cast(head, tl.int64) * head_stride
+            values = tl.load(_by_query(first, row_stride, head_stride, QUERIES, HEADS, DIM), used)
+            target = packed + (query * group + head) * DIM
+            tl.store(_by_query(target, group * DIM, DIM, QUERIES, HEADS, DIM), values, used)
 
 
 @triton.jit
 def clear_queries(packed: tl.tensor, used: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> None:
-    """Vector. Zeroes the rest of [ROWS, DIM]. The cube multiplies all of it, and may fault on NaN."""
-    CHUNK: tl.constexpr = 4  # More zeros would crowd UB, and the gathers of some shapes would then share a buffer.
-    for row in range(used + vector_core() * CHUNK, ROWS, VECTOR_CORES * CHUNK):
-        zeros = tl.zeros([CHUNK, DIM], packed.dtype.element_ty)
-        tl.store(packed + row * DIM + _grid(CHUNK, DIM, DIM), zeros, tl.arange(0, CHUNK)[:, None] < ROWS - row)
+    """Zeroes the rest of [ROWS, DIM]. The cube multiplies all of it, and may fault on NaN."""
+    FEW: tl.constexpr = 4  # More zeros would crowd UB, and the gathers of some shapes would then share a buffer.
+    for row in range(used + vector_core() * FEW, ROWS, VECTOR_CORES * FEW):
+        zeros = tl.zeros([FEW, DIM], packed.dtype.element_ty)
+        tl.store(packed + row * DIM + grid(FEW, DIM, DIM), zeros, tl.arange(0, FEW)[:, None] < ROWS - row)
 
 
 @triton.jit
-def gather_blocks(
-    packed: tl.tensor, cache: tl.tensor, entries: tl.tensor, part: tl.tensor,
-    page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor, DIM: tl.constexpr,
+def gather_step(
+    packed: tl.tensor, cache: tl.tensor, entries: tl.tensor, pages: tl.tensor, token: tl.tensor,
+    page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor, DIM: tl.constexpr,
 ) -> None:
-    """Vector. Packs one part of the segment's K or V into [SEGMENT, DIM], with one copy per block."""
-    block = tl.arange(0, STEP_BLOCKS)
-    firsts = tl.load(entries + part * STEP_BLOCKS + block) & -BLOCK_SIZE
-    offsets = slot_offsets(firsts, page_size, page_gap, slot_stride)
-    within = strided(BLOCK_SIZE, slot_stride)[None, :, None] + strided(DIM, dim_stride)[None, None, :]
-    values = tl.load(cache + offsets[:, None, None] + within)
-    starts = packed + part * STEP * DIM + block[:, None, None] * (BLOCK_SIZE * DIM)
-    tl.store(starts + _grid(BLOCK_SIZE, DIM, DIM)[None, :, :], values)
+    """Packs a STEP of the segment's K or V, from `token` on. The segment's `entries` and their `pages` are on chip."""
+    BLOCKS: tl.constexpr = STEP // BLOCK_SIZE
+    gather_blocks(packed + token * DIM, cache - tl.cast(slot_stride, tl.int64) * LAST_TOKEN,
+                  piece(entries, token // BLOCK_SIZE, BLOCKS), piece(pages, token // BLOCK_SIZE, BLOCKS),
+                  page_gap, slot_stride, dim_stride, DIM)
+
+
+@triton.jit
+def gather_tails(
+    packed: tl.tensor, cache: tl.tensor, entries: tl.tensor, pages: tl.tensor, first: tl.tensor, end: tl.tensor,
+    page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor, DIM: tl.constexpr,
+) -> None:
+    """The same for tokens whose blocks may end early. A block's last token stands in for the rest, which may be NaN."""
+    SIZE: tl.constexpr = 32
+    place = tl.arange(0, SIZE)
+    for token in range(first + vector_core() * SIZE, end, VECTOR_CORES * SIZE):
+        blocks = token // BLOCK_SIZE + shift_right(place, BLOCK_BITS)
+        last = take(entries, blocks)
+        gather_tokens(packed + token * DIM, cache, tl.minimum((last & -BLOCK_SIZE) + (place & LAST_TOKEN), last),
+                      take(pages, blocks), None, page_gap, slot_stride, dim_stride, DIM)
 
 
 @triton.jit
 def expand_masks(
-    bias: tl.tensor, entries: tl.tensor, members: tl.tensor, query_bits: tl.tensor, part: tl.tensor,
-    SEGMENT: tl.constexpr,
+    bias: tl.tensor, entries: tl.tensor, members: tl.tensor, query_bits: tl.tensor, SEGMENT: tl.constexpr
 ) -> None:
-    """Vector. Writes one part of [LANES, SEGMENT]: zero where a query selected a token, MASKED elsewhere.
-
-    `entries` and `members` are the segment's, already on chip.
-    """
-    token = tl.arange(0, STEP)
-    block = part * STEP_BLOCKS + shift_right(token, BLOCK_BITS.value)
-    queries = tl.where(below(take(entries, block) & LAST_TOKEN, token & LAST_TOKEN), 0, take(members, block))
-    masks = tl.where((queries[None, :] & query_bits[:, None]) == 0, MASKED, 0.0)
-    tl.store(bias + part * STEP + _grid(query_bits.shape[0], STEP, SEGMENT), masks.to(tl.bfloat16))
-
-
-@triton.jit
-def _load_step(
-    source: tl.tensor, step: tl.tensor, entries: tl.tensor,
-    page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor, DIM: tl.constexpr,
-) -> tl.tensor:
-    """[STEP, DIM] of K or V in one copy to L1: from the pool itself if there are `entries`, or else packed."""
-    if entries is None:
-        at = step * STEP * DIM + _grid(STEP, DIM, DIM)
-    else:
-        source += slot_offsets(tl.load(entries + step * STEP_BLOCKS) & -BLOCK_SIZE, page_size, page_gap, slot_stride)
-        at = strided(STEP, slot_stride)[:, None] + strided(DIM, dim_stride)[None, :]
-    return tl.load(source + at)
-
-
-@triton.jit
-def qk(
-    scores: tl.tensor, q: tl.tensor, one_hot: tl.tensor, bias: tl.tensor, blocks: tl.tensor, k: tl.tensor,
-    entries: tl.tensor, page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor,
-    ROWS: tl.constexpr, LANES: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
-) -> None:
-    """Cube. scores = Q K^T + one_hot bias. The second product spreads each query's mask over its heads."""
-    queries = tl.load(q + _grid(ROWS, DIM, DIM))
-    marks = tl.load(one_hot + _grid(ROWS, LANES, LANES))
-    steps = _steps(blocks, SEGMENT)
-    for pair in range(0, steps, 2):
-        for second in tl.static_range(2):  # Two buffers in L0C, so that one is written out while the other fills.
-            step = pair + second
-            if second == 0 or step < steps:
-                keys = _load_step(k, step, entries, page_size, page_gap, slot_stride, dim_stride, DIM)
-                masks = tl.dot(marks, tl.load(bias + step * STEP + _grid(LANES, STEP, SEGMENT)))
-                tl.store(scores + step * STEP + _grid(ROWS, STEP, SEGMENT), tl.dot(queries, tl.trans(keys), masks))
+    """Writes [LANES, SEGMENT]: zero where a query selected a token, and elsewhere the query's bit times MASKED."""
+    COLUMNS: tl.constexpr = 128 if SEGMENT == 128 or query_bits.shape[0] > 16 else 256  # As many as fit.
+    token = tl.arange(0, COLUMNS)
+    for start in range(vector_core() * COLUMNS, SEGMENT, VECTOR_CORES * COLUMNS):
+        block = start // BLOCK_SIZE + shift_right(token, BLOCK_BITS)
+        listed = tl.maximum(tl.minimum((take(entries, block) & LAST_TOKEN) + 1 - (token & LAST_TOKEN), 1), 0)
+        others = -1 - take(members, block) * listed
+        masks = (others[None, :] & query_bits[:, None]).to(tl.float32) * MASKED
+        tl.store(bias + start + grid(query_bits.shape[0], COLUMNS, SEGMENT), masks.to(tl.bfloat16))
 
 
 @triton.jit
 def softmax(
-    weights: tl.tensor, stats: tl.tensor, scores: tl.tensor, earlier_stats: tl.tensor, part: tl.tensor,
-    blocks: tl.tensor, is_first: tl.tensor, scale: tl.tensor, ROWS: tl.constexpr, SEGMENT: tl.constexpr,
-) -> None:
-    """Vector. The online softmax's step for one part of the rows.
+    weights: tl.tensor, references: tl.tensor, sums: tl.tensor, acc: tl.tensor, scores: tl.tensor,
+    reference: tl.tensor, row_sum: tl.tensor, tokens: tl.tensor, scale: tl.tensor, careful: tl.tensor,
+    begun: tl.tensor, SEGMENT: tl.constexpr, DIM: tl.constexpr,
+) -> tl.tensor:
+    """Some rows' weights, exp((score - reference) * scale). Stores and returns the rows' new sums.
 
-    `stats` is [3, ROWS] in the workspace: maximum, sum and decay. `earlier_stats` holds the last segment's first two.
+    If it is `careful`, it first raises the references to the highest scores, and scales down an `acc` that has `begun`.
     """
-    CHUNK: tl.constexpr = ROWS * STEP // SEGMENT
-    row = part * CHUNK + tl.arange(0, CHUNK)
-    chunk = part * CHUNK * SEGMENT + _grid(CHUNK, SEGMENT, SEGMENT)
-    if is_first:  # AscendNPU-IR 1.1 may mishandle a `tl.where` of vectors on a scalar condition.
-        row_max, row_sum = tl.full([CHUNK], LOWEST, tl.float32), tl.zeros([CHUNK], tl.float32)
-    else:
-        row_max, row_sum = tl.gather(earlier_stats, row, 0), tl.gather(earlier_stats, ROWS + row, 0)
-    scored = tl.arange(0, SEGMENT)[None, :] < _steps(blocks, SEGMENT) * STEP
-    p, row_max, row_sum, decay = softmax_step(tl.load(scores + chunk, scored, float("-inf")), row_max, row_sum, scale)
-    tl.store(weights + chunk, round_weights(p, weights.dtype.element_ty))
-    tl.store(stats + row, row_max)
-    tl.store(stats + ROWS + row, row_sum)
-    tl.store(stats + 2 * ROWS + row, decay)
+    OWN: tl.constexpr = reference.shape[0]
+    own = tl.load(scores + grid(OWN, SEGMENT, SEGMENT), tl.arange(0, SEGMENT)[None, :] < tokens, float("-inf"))
+    if careful:
+        raised = larger(reference, max_of_rows(own))
+        decay = tl.exp((reference - raised) * scale)
+        tl.store(references + tl.arange(0, OWN), raised)
+        if begun:
+            tl.store(acc + grid(OWN, DIM, DIM), tl.load(acc + grid(OWN, DIM, DIM)) * decay[:, None])
+        reference, row_sum = raised, row_sum * decay
+    own = tl.exp((own - reference[:, None]) * scale)
+    tl.store(weights + grid(OWN, SEGMENT, SEGMENT), round_weights(own, weights.dtype.element_ty))
+    row_sum += tl.sum(own, 1)
+    tl.store(sums + tl.arange(0, OWN), row_sum)
+    return row_sum
 
 
 @triton.jit
-def pv(
-    partial: tl.tensor, weights: tl.tensor, blocks: tl.tensor, v: tl.tensor,
-    entries: tl.tensor, page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor,
-    ROWS: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
-) -> None:
-    """Cube. partial = weights V. Nothing is rescaled within a segment, so the sum stays in L0C."""
-    # The first step stands apart, or the compiler adds a vector-core store of zeros for a loop that never runs.
-    values = _load_step(v, 0, entries, page_size, page_gap, slot_stride, dim_stride, DIM)
-    acc = tl.dot(tl.load(weights + _grid(ROWS, STEP, SEGMENT)), values)
-    for step in range(1, _steps(blocks, SEGMENT)):
-        values = _load_step(v, step, entries, page_size, page_gap, slot_stride, dim_stride, DIM)
-        acc = tl.dot(tl.load(weights + step * STEP + _grid(ROWS, STEP, SEGMENT)), values, acc)
-    tl.store(partial + _grid(ROWS, DIM, DIM), acc)
-
-
-@triton.jit
-def accumulate(
-    acc: tl.tensor, earlier_acc: tl.tensor, partial: tl.tensor, decays: tl.tensor, part: tl.tensor, is_first: tl.tensor,
-    ROWS: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
-) -> None:
-    """Vector. acc = earlier_acc * decay + partial, for one part of the rows."""
-    CHUNK: tl.constexpr = ROWS * STEP // SEGMENT
-    row = tl.arange(0, CHUNK)
-    chunk = part * CHUNK * DIM + _grid(CHUNK, DIM, DIM)
-    decay = tl.gather(decays, part * CHUNK + row, 0)
-    earlier = tl.load(earlier_acc + chunk, row[:, None] < tl.where(is_first, 0, CHUNK), 0.0)
-    tl.store(acc + chunk, earlier * decay[:, None] + tl.load(partial + chunk))
-
-
-@triton.jit
-def trustworthy(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """False for a row that the plan left out, or that a neighbour's NaN or Inf reached through a weight of zero."""
-    return tl.abs(row_max) + tl.abs(row_max * scale) + tl.abs(tl.sum(acc, 1)) + row_sum < TRUSTED
+def add_product(acc: tl.tensor, product: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr) -> None:
+    """acc += product, where the cube can't do that."""
+    for row in range(0, ROWS, CHUNK):
+        chunk = row * DIM + grid(CHUNK, DIM, DIM)
+        tl.store(acc + chunk, tl.load(acc + chunk) + tl.load(product + chunk))
 
 
 @triton.jit
 def finish(
     out: tl.tensor, lse: tl.tensor, done: tl.tensor, row_sums: tl.tensor, first_pair: tl.tensor,
-    acc: tl.tensor, stats: tl.tensor, queries: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, scale: tl.tensor,
+    acc: tl.tensor, references: tl.tensor, sums: tl.tensor, odd: tl.tensor,
+    queries: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, scale: tl.tensor,
     ROWS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
-    """Vector. Stores each query's result, and marks it done if it can be trusted.
+    """Joins a job's two halves, stores each query's result, and marks it done if it can be trusted.
 
-    A split has `row_sums` in place of `done`. It leaves its accumulator in `out` and its maximum in `lse`, as they are.
+    The half of the odd segments follows that of the even ones. `odd` is 1 if there is one, and otherwise 0.
+    A split has `row_sums` in place of `done`. It leaves its accumulator in `out`, and its reference in `lse`.
     """
-    head = tl.arange(0, HEADS)
-    for query in range(vector_core(), queries, VECTOR_CORES):
+    SIZE: tl.constexpr = 32  # Rows at a time.
+    QUERIES: tl.constexpr = SIZE // HEADS
+    row, place = tl.arange(0, ROWS), tl.arange(0, SIZE)
+    even_reference, odd_reference = tl.load(references + row), tl.load(references + odd * ROWS + row)
+    even_sum, odd_sum = tl.load(sums + row), tl.load(sums + odd * ROWS + row)
+    reference = larger(even_reference, odd_reference)
+    even_share = tl.exp((even_reference - reference) * scale)
+    odd_share = tl.exp((odd_reference - reference) * scale) * odd
+    row_sum = even_sum * even_share + odd_sum * odd_share
+    if row_sums is None:
+        factor = 1.0 / unlifted(row_sum, out.dtype.element_ty)
+        even_share, odd_share = even_share * factor, odd_share * factor
+        logs, doubted = reference * scale + tl.log(row_sum), doubt(reference, row_sum, scale)
+
+    own_query = ((place.to(tl.float32) + 0.5) * (1.0 / HEADS)).to(tl.int32)
+    for query in range(vector_core() * QUERIES, queries, VECTOR_CORES * QUERIES):
         pair = first_pair + query * kv_heads
-        trusted = tl.full([HEADS], 1, tl.int32)
-        for start in range(0, group, HEADS):
-            row, target, heads = query * group + start, pair * group + start, group - start
-            values = tl.load(acc + row * DIM + _grid(HEADS, DIM, DIM), head[:, None] < heads, 0.0)
-            row_max = tl.load(stats + row + head, head < heads, 0.0)
-            row_sum = tl.load(stats + ROWS + row + head, head < heads, 1.0)
+        doubts = tl.zeros([SIZE], tl.float32)
+        for head in range(0, group, HEADS):
+            used = _within(queries - query, group - head, QUERIES, HEADS)
+            source = acc + (query * group + head) * DIM
+            even = tl.load(_by_query(source, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0)
+            later = tl.load(_by_query(source + odd * ROWS * DIM, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0)
+            own = tl.minimum(place - own_query * HEADS + head, group - 1) + own_query * group + query * group
+            own = tl.minimum(own, ROWS - 1)
+            values = tl.reshape(even, [SIZE, DIM]) * tl.gather(even_share, own, 0)[:, None]
+            values += tl.reshape(later, [SIZE, DIM]) * tl.gather(odd_share, own, 0)[:, None]
+            target = _by_query(out + (pair * group + head) * DIM, kv_heads * group * DIM, DIM, QUERIES, HEADS, DIM)
+            tl.store(target, tl.reshape(values.to(out.dtype.element_ty), [QUERIES, HEADS, DIM]), used)
+
+            at = pair * group + head + grid(QUERIES, HEADS, kv_heads * group)
+            listed = (tl.arange(0, QUERIES)[:, None] < queries - query) & (tl.arange(0, HEADS)[None, :] < group - head)
             if row_sums is None:
-                store_result(out + target * DIM, lse + target, values, row_max * scale, row_sum, heads)
-                trusted = tl.where(trustworthy(values, row_max, row_sum, scale), trusted, 0)
+                tl.store(lse + at, tl.reshape(tl.gather(logs, own, 0), [QUERIES, HEADS]), listed)
+                doubts += tl.gather(doubted, own, 0) + tl.abs(tl.sum(values, 1))
             else:
-                tl.store(out + target * DIM + _grid(HEADS, DIM, DIM), values, head[:, None] < heads)
-                tl.store(lse + target + head, row_max, head < heads)
-                tl.store(row_sums + target + head, row_sum, head < heads)
+                tl.store(lse + at, tl.reshape(tl.gather(reference, own, 0), [QUERIES, HEADS]), listed)
+                tl.store(row_sums + at, tl.reshape(tl.gather(row_sum, own, 0), [QUERIES, HEADS]), listed)
         if row_sums is None:
-            tl.store(done + pair + tl.arange(0, 1), tl.min(trusted, 0, keep_dims=True))
+            trusted = tl.where(tl.sum(tl.reshape(doubts, [QUERIES, HEADS]), 1) < TRUSTED, 1, 0)
+            tl.store(done + pair + tl.arange(0, QUERIES) * kv_heads, trusted, tl.arange(0, QUERIES) < queries - query)

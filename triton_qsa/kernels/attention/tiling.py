@@ -6,12 +6,16 @@ from math import ceil
 
 import torch
 
-from triton_qsa.core.attention.config import TileConfig
+from triton_qsa.core.attention.config import CODE_PADDING, WIDE_STEP_TOKENS, TileConfig
 from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, power_of_two, sort_size
 from triton_qsa.kernels.common.workspace import Buffer
 
-WORKSPACE_BYTES = 60 * 2**20  # The tile kernel's.
+WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's, and after it the row kernel's.
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in three chunks.
+
+ROW_SEGMENT = 512  # Columns that go through the row kernel's pipeline at a time.
+ROW_HEADS = 16  # The smallest product that a cube or a tensor core does.
+ROW_RUN = 16  # A program of the row kernel looks at so many `done` flags in a row, which fill a line of its cache.
 
 
 def padded_rows(queries: int, group: int) -> int:
@@ -49,18 +53,17 @@ def _workspace(programs: int, rows: int, lanes: int, segment: int, dim: int, dty
         Buffer("bias", (programs, 2, lanes, segment), torch.bfloat16),  # Each query's mask.
         Buffer("scores", (programs, 2, rows, segment), torch.float32),  # From `qk`.
         Buffer("weights", (programs, 2, rows, segment), dtype),  # From `softmax`.
-        Buffer("partial", (programs, 2, rows, dim), torch.float32),  # From `pv`.
-        Buffer("stats", (programs, 4, 3, rows), torch.float32),  # Each row's maximum, sum and decay.
-        Buffer("acc", (programs, 2, rows, dim), torch.float32),
+        Buffer("references", (programs, 8, rows), torch.float32),  # For both halves of four jobs.
+        Buffer("sums", (programs, 8, rows), torch.float32),
+        Buffer("acc", (programs, 6, rows, dim), torch.float32),  # For two jobs' halves, and two for `add_product`.
     )
 
 
-def _plan(tiles: int, queries: int, capacity: int, blocks: int) -> tuple[Buffer, ...]:
-    """`plan.sort` describes the first three, and `plan.union` the rest."""
+def _plan(tiles: int, queries: int, capacity: int, blocks: int, cores: int) -> tuple[Buffer, ...]:
+    """`plan.sort` describes the first, and `plan.union` the rest. A cube has two vector cores to plan on."""
     return (
-        Buffer("codes", (tiles * queries + 1, blocks), torch.float32),  # The merge reads ahead.
-        Buffer("counts", (tiles * queries,), torch.int32),
-        Buffer("tails", (tiles * queries,), torch.int32),
+        Buffer("codes", (min(tiles, 2 * cores), queries, blocks + CODE_PADDING), torch.float32),
+        Buffer("cursors", (min(tiles, 2 * cores), 32), torch.int32),
         Buffer("entries", (tiles, capacity), torch.int32),
         Buffer("members", (tiles, capacity), torch.int32),
         Buffer("lengths", (tiles,), torch.int32),
@@ -97,14 +100,59 @@ def tiling(
     segments = ceil(entries / (segment // BLOCK_SIZE))
     capacity = segments * segment // BLOCK_SIZE
     blocks = sort_size(top_k)
-    tiles = min(ceil(rows / queries), config.chunk_mib * 2**20 // (4 * (2 * capacity + 2 + queries * (blocks + 2))))
+    tile_bytes, code_bytes = 4 * (2 * capacity + 2), 4 * (queries * (blocks + CODE_PADDING) + 32)
+    room = config.chunk_mib * 2**20  # Each of the plan's programs has codes, and there are no more of them than tiles.
+    fitting = max(room // (tile_bytes + code_bytes), (room - 2 * cores * code_bytes) // tile_bytes, 1)
+    tiles = min(ceil(rows / queries), fitting)
     splits = max(min(spare_cores, segments), 1) if tiles * queries >= rows else 1  # Only one chunk may be split.
     programs = min(cores, tiles * kv_heads * splits)
 
     return Tiling(
         queries=queries, chunk_tiles=tiles, segments=segments, splits=splits, programs=programs, max_share=max_share,
         rows=tile_rows, lanes=lanes, heads=min(power_of_two(group, 2), 16), blocks=blocks,
-        plan=_plan(tiles, queries, capacity, blocks),
+        plan=_plan(tiles, queries, capacity, blocks, cores),
         workspace=_workspace(programs, tile_rows, lanes, segment, dim, dtype) if config.staged else (),
         parts=_parts(splits, rows, group * kv_heads, dim) if splits > 1 else (),
+    )
+
+
+@dataclass(frozen=True)
+class RowSizes:
+    splits: int  # Programs that share a row.
+    share: int  # The columns that each of them takes.
+    programs: int
+    workspace: tuple[Buffer, ...]  # The staged kernel's. The fused kernel needs none.
+    parts: tuple[Buffer, ...]
+
+
+def _row_workspace(programs: int, dim: int, dtype: torch.dtype) -> tuple[Buffer, ...]:
+    """What the row kernel's stages pass to each other. The second size is the number of banks."""
+    return (
+        Buffer("packed_k", (programs, 2, ROW_SEGMENT, dim), dtype),
+        Buffer("packed_v", (programs, 4, ROW_SEGMENT, dim), dtype),
+        Buffer("bias", (programs, 2 * 4, ROW_SEGMENT + ROW_HEADS), torch.int32),  # Each vector core has its own.
+        Buffer("scores", (programs, 2, ROW_HEADS, ROW_SEGMENT), torch.float32),
+        Buffer("weights", (programs, 2, ROW_HEADS, ROW_SEGMENT), dtype),
+        Buffer("stats", (programs, 4, 2, ROW_HEADS), torch.float32),  # A segment's maxima and sums.
+        Buffer("products", (programs, 2, ROW_HEADS, dim), torch.float32),
+        Buffer("acc_stats", (programs, 1, 2, ROW_HEADS), torch.float32),  # The same two for all the segments so far.
+        Buffer("acc", (programs, 1, ROW_HEADS, dim), torch.float32),
+    )
+
+
+@lru_cache(maxsize=1024)
+def row_sizes(
+    staged: bool, rows: int, q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype, columns: int, cores: int,
+    may_split: bool,
+) -> RowSizes:
+    if staged:
+        cores = min(cores, WORKSPACE_BYTES // sum(buffer.nbytes for buffer in _row_workspace(1, dim, dtype)))
+    steps = max(ceil(columns / WIDE_STEP_TOKENS), 1)
+    each = ceil(steps / max(cores // (rows * kv_heads), 1)) if may_split else steps
+    splits = ceil(steps / each)
+    programs = min(cores, rows * kv_heads * splits)
+    return RowSizes(
+        splits, each * WIDE_STEP_TOKENS, programs,
+        workspace=_row_workspace(programs, dim, dtype) if staged else (),
+        parts=_parts(splits, rows, q_heads, dim) if splits > 1 else (),
     )

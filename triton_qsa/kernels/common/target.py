@@ -3,11 +3,13 @@
 sort(x)         Sorts a vector of floats, ascending.
 prefix_sums(x)  The running sums of 256, 512 or 1,024 floats.
 element(x, i)   One element of a vector, as a scalar.
-max_of_rows(x)  The maximum of each row. What it does with NaN is up to the target.
+piece(x, i, n)  x[i : i + n] of a vector, where i is a multiple of n. On Ascend it takes no instruction.
+max_of_rows(x)  The maximum along the last axis. What it does with NaN is up to the target.
 vector_core()   Which of a program's VECTOR_CORES runs this code. A loop that starts there and steps by
                 VECTOR_CORES is shared between them.
 fence()         Orders one core's earlier reads and writes of a tensor before its later ones.
-rendezvous()    Waits until all of the program's cores have finished their reads and writes.
+rendezvous()    The cube waits until the vector cores have finished their reads and writes, and they wait for the cube.
+                One vector core's work is ordered before the other's only by two of these.
 *_OPTIONS       Compiler options for each kind of kernel.
 """
 
@@ -31,6 +33,7 @@ LINE_3_2 = ASCEND and is_3_2(triton.__version__)
 # triton-ascend 3.2.0 keeps its extensions in `tl`, and can't address the second vector core.
 _HAS_EXTENSION = ASCEND and find_spec("triton.language.extra.cann") is not None
 VECTOR_CORES = tl.constexpr(2 if _HAS_EXTENSION else 1)
+CUBE_ADDS = tl.constexpr(_HAS_EXTENSION or not ASCEND)  # Nor can it have the cube add a product to global memory.
 
 if _HAS_EXTENSION:
     import triton.language.extra.cann.extension as ascend
@@ -50,22 +53,26 @@ else:
 if ASCEND:
     VECTOR_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = 2, 1
     VECTOR_OPTIONS: dict[str, Any] = {"multibuffer": False}
-    ROW_OPTIONS: dict[str, Any] = {"multibuffer": False}
+    ROW_OPTIONS: dict[str, Any] = {}  # Only the fused row kernel takes them, and that is for a GPU.
     # The tile kernel orders its cores itself, and shares its loops between the vector cores where it can.
     TILE_OPTIONS: dict[str, Any] = {
         "disable_auto_inject_block_sync": True,
         "enable_auto_bind_sub_block": not _HAS_EXTENSION,
     }
     if _IS_950:  # Its compiler would cut the kernels into stages of its own, with flags of its own.
-        ROW_OPTIONS["enable_dynamic_cv_pipeline"] = TILE_OPTIONS["enable_dynamic_cv_pipeline"] = False
+        TILE_OPTIONS["enable_dynamic_cv_pipeline"] = False
 
     @triton.jit
     def sort(x: tl.tensor) -> tl.tensor:
         return ascend.sort(x)
 
     @triton.jit
+    def piece(x: tl.tensor, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+        return ascend.extract_slice(x, [start], [SIZE], [1])
+
+    @triton.jit
     def max_of_rows(x: tl.tensor) -> tl.tensor:
-        return tl.max(x, 1, propagate_nan=True)  # Ignoring NaN would cost a compare and a select pass.
+        return tl.max(x, len(x.shape) - 1, propagate_nan=True)  # Ignoring NaN would cost a compare and a select pass.
 
     @triton.jit
     def fence() -> None:
@@ -73,15 +80,14 @@ if ASCEND:
         # follow the vector core's branches, on values that it reads unsynchronised.
         pass
 
-    # The cube answers only once it has heard from both vector cores, which orders those two as well.
     if _IS_950:
 
         @triton.jit
         def rendezvous() -> None:
             # There a wait holds one pipe and not the core, so it must be the pipe that issues to all the others.
             ascend.sync_block_set("vector", "cube", 0, ascend.PIPE.PIPE_MTE3, ascend.PIPE.PIPE_S)
-            ascend.sync_block_wait("vector", "cube", 0, ascend.PIPE.PIPE_MTE3, ascend.PIPE.PIPE_S)
             ascend.sync_block_set("cube", "vector", 1, ascend.PIPE.PIPE_FIX, ascend.PIPE.PIPE_S)
+            ascend.sync_block_wait("vector", "cube", 0, ascend.PIPE.PIPE_MTE3, ascend.PIPE.PIPE_S)
             ascend.sync_block_wait("cube", "vector", 1, ascend.PIPE.PIPE_FIX, ascend.PIPE.PIPE_S)
 
     else:
@@ -89,8 +95,8 @@ if ASCEND:
         @triton.jit
         def rendezvous() -> None:
             ascend.sync_block_set("vector", "cube", 0)
-            ascend.sync_block_wait("vector", "cube", 0)
             ascend.sync_block_set("cube", "vector", 1)
+            ascend.sync_block_wait("vector", "cube", 0)
             ascend.sync_block_wait("cube", "vector", 1)
 
 else:
@@ -105,7 +111,11 @@ else:
 
     @triton.jit
     def max_of_rows(x: tl.tensor) -> tl.tensor:
-        return tl.max(x, 1)
+        return tl.max(x, len(x.shape) - 1)
+
+    @triton.jit
+    def piece(x: tl.tensor, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+        return tl.gather(x, start + tl.arange(0, SIZE), 0)
 
     @triton.jit
     def rendezvous() -> None:

@@ -58,6 +58,9 @@ def _collapsed(shape: tuple[int, ...], groups: tuple[tuple[int, ...], ...]) -> t
     return [prod(shape[axis] for axis in group) for group in groups], inner
 
 
+ADDS_FP32 = 1 << 6  # In the control register, it makes the cube's stores atomic sums.
+
+
 @cache
 def _pieces(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
     """Bursts and instructions. One copy moves contiguous bursts at a fixed stride; any further axis is a loop."""
@@ -85,6 +88,7 @@ class ScheduleCore(Core):
     def __init__(self, name: str, program: Program) -> None:
         super().__init__(name, program)
         self._ub_bits = np.zeros(CHIP_BYTES["UB"] * 8, np.uint8)
+        self._control = 0
         self._products: list[int] = []  # The places in the trace at which the last pieces of products end.
 
     def run(self, compiled: Compiled, function: str, arguments: list[Any]) -> None:
@@ -132,6 +136,9 @@ class ScheduleCore(Core):
 
     def reinterpret_cast(self, x: Memref, offset: list[int], shape: list[int], strides: list[int], text: str) -> Memref:
         return x.viewed(offset[0], shape, strides)
+
+    def extract_strided_metadata(self, x: Memref, text: str) -> tuple[Any, ...]:
+        return x.viewed(0, [], []), x.offset, *x.shape, *x.strides
 
     def subview(self, x: Memref, starts: list[int], shape: list[int], steps: list[int], text: str) -> Memref:
         offset = x.offset + sum(start * stride for start, stride in zip(starts, x.strides, strict=True))
@@ -225,12 +232,17 @@ class ScheduleCore(Core):
         mode = next((mode for mode, holds in zip(modes, conditions or [True], strict=False) if holds), "DISABLED")
         return self.unit_flags(pipe, x, enabled=mode != "DISABLED", flips=mode == "ENABLED_WITH_UPDATE")
 
+    def set_ctrl(self, bit: list[int], text: str) -> None:
+        self._control = self._control & ~(1 << bit[0]) | text.startswith("true") << bit[0]
+
     def fixpipe(self, source: Memref, target: Memref, *rest: Any) -> None:
         *conditions, text = rest
         source = source.fractals(*target.shape)
         with self._unit_flags("FIX", source, conditions, text):
             self.use("FIX", target, source)
-            target.array[...] = _matrix(source)[:, : target.shape[1]]
+            assert self._control in (0, ADDS_FP32), f"the model doesn't know the control bits {self._control:#x}"
+            product = _matrix(source)[:, : target.shape[1]]
+            target.array[...] = target.array + product if self._control else product
             self._note_copy("FIX", target, target.shape[0])
 
     def operands(self, a: Memref, b: Memref, m: int, k: int, n: int, text: str) -> tuple[np.ndarray, np.ndarray]:

@@ -102,11 +102,11 @@ def _statements(lines: list[str], maps: dict[str, str], known: Container[str]) -
         if line.startswith("}"):
             yields_to.pop()
             continue
-        match = re.match(r"(?:(%[\w-]+)(?::(\d+))? = )?([\w.]+) ?(.*)", line)
+        match = re.match(r"(?:(%[\w-]+(?:, %[\w-]+)*)(?::(\d+))? = )?([\w.]+) ?(.*)", line)
         assert match, line
         name, count, full_op, rest = match.groups()
         results = _values(" ".join(f"{name}#{i}" for i in range(int(count))) if count else name or "")
-        assign = f"{results[0]} = " if results else ""
+        assign = f"{', '.join(results)} = " if results else ""
         dialect, _, op = full_op.rpartition(".")
 
         if full_op == "scf.for":

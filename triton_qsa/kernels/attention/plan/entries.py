@@ -1,64 +1,64 @@
-"""Writing a tile's list of entries, which is what the tile path reads.
+"""Writing a tile's list of entries, which is what the tile path reads. Whole blocks come first, and then the tails.
 
     entries  The slot of a block's last selected token.
     members  Bit i is set if the tile's row i selected that block.
+
+An entry that no row selects repeats one of the others, the filler, so that it brings no other block into the tile.
 """
 
 import triton
 import triton.language as tl
 
-from triton_qsa.core.attention.config import STEP_TOKENS
-from triton_qsa.kernels.attention.plan.sort import FIRST_CODE
-from triton_qsa.kernels.common.indexing import BLOCK_SIZE, below, narrow, shift_right, take
+from triton_qsa.core.attention.config import WIDE_STEP_TOKENS
+from triton_qsa.kernels.attention.plan.sort import token_of
+from triton_qsa.kernels.common.indexing import BLOCK_SIZE, HUGE_INDEX, divide, largest, least, look_up, take
 
-PIECE = tl.constexpr(512)  # Entries written at a time.
-TABLE_WINDOW = tl.constexpr(512)  # Pages looked up at a time.
-STEP_BLOCKS = tl.constexpr(STEP_TOKENS // BLOCK_SIZE.value)
+FILLED = tl.constexpr(WIDE_STEP_TOKENS // BLOCK_SIZE.value)  # A list is filled up to a multiple of this.
 
 
 @triton.jit
-def store_entries(
-    entries: tl.tensor, members: tl.tensor, codes: tl.tensor, masks: tl.tensor, count: tl.tensor,
-    page_table: tl.tensor, request: tl.tensor, table_stride: tl.tensor, table_width: tl.tensor,
-    page_shift: tl.tensor, pool_pages: tl.tensor,
+def slots_of(
+    codes: tl.tensor, page_table: tl.tensor, request: tl.tensor, table_stride: tl.tensor, page_size: tl.tensor,
+    pool_slots: tl.tensor,
 ) -> tl.tensor:
-    """Stores the first `count` of PIECE codes, all of them real. Returns one of their slots, or -1 for a bad page.
-
-    With a page table, the codes are logical. The request's line comes on chip in windows, as a load per code would be
-    a scalar loop.
-    """
-    slots = shift_right(codes - FIRST_CODE, 5)
-    inside = True
+    """Of ascending codes, which are logical if there is a page table. It is -1 on a negative page."""
+    slots = token_of(codes)
     if page_table is not None:
-        table = page_table + request.to(tl.int64) * table_stride
-        logical = shift_right(slots, page_shift)
-        column = tl.arange(0, TABLE_WINDOW)
-        pages = tl.zeros_like(slots)
-        for start in range(tl.min(logical), tl.max(logical) + 1, TABLE_WINDOW):
-            window = narrow(tl.load(table + start + column, column < table_width - start, -1))
-            found = take(window, tl.minimum(tl.maximum(logical - start, 0), TABLE_WINDOW - 1))
-            pages = tl.where(below(logical, start), pages, found)
-        inside = (tl.min(pages) >= 0) & (tl.max(pages) < pool_pages)
-        slots = (pages << page_shift) + (slots & ((1 << page_shift) - 1))
-    place = tl.arange(0, PIECE)
-    tl.store(entries + place, slots, place < count)
-    tl.store(members + place, masks, place < count)
-    return tl.where(inside, tl.max(slots), -1)
+        logical = divide(slots, page_size)
+        first, last = least(take(logical, tl.arange(0, 16))), largest(logical)
+        table = page_table + tl.cast(request, tl.int64) * table_stride
+        pages = look_up(table, logical, first, last, pool_slots // page_size)
+        slots = tl.minimum(tl.maximum(slots + (pages - logical) * page_size, -1), HUGE_INDEX)
+    return slots
+
+
+@triton.jit
+def append_blocks(
+    entries: tl.tensor, members: tl.tensor, length: tl.tensor, filler: tl.tensor,
+    slots: tl.tensor, masks: tl.tensor, count: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Adds the first `count` of these, or all. Returns the new length and filler, which is the highest slot so far.
+
+    A slot of -1 becomes the filler. If there is none yet, nothing is added.
+    """
+    filler = tl.maximum(filler, largest(slots))
+    count = tl.where(filler < 0, 0, tl.minimum(count, slots.shape[0]))
+    place, missing = tl.arange(0, slots.shape[0]), tl.minimum(slots, 0)
+    tl.store(entries + length + place, slots - missing * (filler + 1), place < count)
+    tl.store(members + length + place, masks * (missing + 1), place < count)
+    return length + count, filler
 
 
 @triton.jit
 def append_tails(
-    entries: tl.tensor, members: tl.tensor, length: tl.tensor, tails: tl.tensor, rows: tl.tensor, filler: tl.tensor
+    entries: tl.tensor, members: tl.tensor, length: tl.tensor, filler: tl.tensor, tails: tl.tensor
 ) -> tl.tensor:
-    """Adds an entry for each row's tail, and fills up the tile path's last step. Returns the new length.
-
-    An entry that no row selects repeats one of the others, so that it brings no other block into the tile.
-    """
-    lane = tl.arange(0, 64)  # Up to 31 tails, and less than a step of filling.
-    slots = tl.load(tails + lane, lane < rows, -1)
-    filler = tl.maximum(filler, tl.max(slots))
-    used = tl.max(tl.where(slots == -1, 0, lane + 1))
-    room = lane < tl.cdiv(length + used, STEP_BLOCKS) * STEP_BLOCKS - length
-    tl.store(entries + length + lane, tl.where(slots == -1, filler, slots), room)
-    tl.store(members + length + lane, tl.where(slots == -1, 0, 1 << (lane & 31)), room)
-    return length + used
+    """Adds an entry for each row up to the last that has a tail, and fills up the list. Returns the new length."""
+    LANES: tl.constexpr = tails.shape[0]
+    lane = tl.arange(0, LANES)
+    used = largest((tl.minimum(tails, 0) + 1) * (lane + 1))
+    length, filler = append_blocks(entries, members, length, filler, tails, 1 << lane, used)
+    place = tl.arange(0, FILLED)
+    tl.store(entries + length + place, tl.full([FILLED], filler, tl.int32), place < (-length & (FILLED - 1)))
+    tl.store(members + length + place, tl.zeros([FILLED], tl.int32), place < (-length & (FILLED - 1)))
+    return length
