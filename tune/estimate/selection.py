@@ -64,7 +64,8 @@ def estimate_selection(
             chosen = [int(share[len(share) // 2]) for share in shares]
             for small in record(_call(inputs, torch.cat([tiles[tile] for tile in chosen])), sizes._replace(programs=1)):
                 *_, program = execute(small, PLAIN[source])
-            part: Any = scaled(launch, {Load(float(work[chosen].sum())): program}, loads, **from_hbm)
+            samples = {Load(float(work[chosen].sum())): program}
+            part: Any = scaled(launch, samples, loads, sizes.tile_rows, **from_hbm)
         else:
             part = whole(launch, list(execute(launch, PLAIN[source])), **from_hbm)
         parts.append((launch.kernel.__name__, part))
