@@ -108,6 +108,8 @@ def host():
                 show(f"{backend} block op, {name}", partial(triton_qsa.block_sparse_attention, *batch, backend=backend))
             slots = batch.as_slots()
             show(f"triton token op, {name}", partial(triton_qsa.sparse_attention, *slots, backend="triton"))
+        full = make_batch([Request(0, 8192)])
+        show("triton block op, 8,192 rows", partial(triton_qsa.block_sparse_attention, *full, backend="triton"))
         for name in list(SELECTION)[1::3]:
             show(f"triton selection, {name}", index_inputs(name).call("triton"))
         explain = partial(triton_qsa.explain, *slots, backend="triton")

@@ -301,7 +301,7 @@ def checked(npu):
     ("options", "cause"),
     [
         ({"page_size": 1}, "the page size is 1,"),
-        ({"page_size": 48}, "the page size is 48,"),
+        ({"page_size": 30}, "the page size is 30,"),
         ({"top_k": 2049}, "a row has 2049 blocks"),
         ({"block_size": 2}, "block_size is 2"),
         ({"scale": 0.0}, "softmax_scale is under 1e-20"),
@@ -327,7 +327,7 @@ def test_a_call_for_the_row_path_goes_to_cann_unless_cann_cannot_serve(
 
 
 @pytest.mark.parametrize(
-    "options", [{"page_size": 4}, {"op": "slots", "page_size": 48}, {"op": "slots", "page_size": 48, "gaps": True}]
+    "options", [{"page_size": 4}, {"page_size": 48}, {"op": "slots", "page_size": 48, "gaps": True}]
 )
 def test_a_call_that_is_explained_as_tiled_is(checked, options):
     call, explained = call_with(**options)
@@ -351,7 +351,7 @@ def test_a_gpu_keeps_the_row_path(monkeypatch):
 
 @pytest.mark.parametrize(
     ("options", "queries", "backend"),
-    [({"page_size": 48}, 21, "cann"), ({"page_size": 48}, 0, "triton"), ({"top_k": 2049}, 21, "triton")],
+    [({"page_size": 30}, 21, "cann"), ({"page_size": 30}, 0, "triton"), ({"top_k": 2049}, 21, "triton")],
 )
 def test_only_a_time_of_the_row_path_itself_puts_it_before_cann(checked, options, queries, backend):
     bucket = attention_bucket(AttentionShape(6, 1, 64), 2, 4 * options.get("top_k", 8) + 3, 128)

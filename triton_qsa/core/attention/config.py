@@ -9,7 +9,7 @@ from triton_qsa.core.config import KernelConfig
 
 MAX_TILE_ROWS = 128  # (query, head) rows whose fp32 accumulator, at dimension 256, fills Ascend's L0C.
 MAX_QUERIES = 31  # The bits of a mask, less one that the plan needs.
-MAX_CHUNK_MIB = 56  # With the tile kernel's, the splits' and the compiler's, the workspace is then under 128 MiB.
+MAX_CHUNK_MIB = 56  # The plan gets less where the whole workspace would otherwise come near to 128 MiB.
 STEP_TOKENS = 64  # Gathered at a time. The cube reads pages in place if they hold a multiple of this.
 CODE_PADDING = 256  # Unused codes after each of the plan's sorted rows, as the merge reads so far ahead.
 WIDE_STEP_TOKENS = 128  # Multiplied at a time, once they are gathered.

@@ -11,7 +11,8 @@ from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, power_of_two, sort_siz
 from triton_qsa.kernels.common.workspace import Buffer
 
 WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's, and after it the row kernel's.
-MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in three chunks.
+TOTAL_BYTES = 116 * 2**20  # With the plan's.
+MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in a few chunks.
 
 ROW_SEGMENT = 512  # Columns that go through the row kernel's pipeline at a time.
 ROW_HEADS = 16  # The smallest product that a cube or a tensor core does.
@@ -84,10 +85,11 @@ def tiling(
     config: TileConfig, rows: int, group: int, kv_heads: int, dim: int, dtype: torch.dtype, top_k: int, cores: int
 ) -> Tiling:
     tile_rows, lanes = padded_rows(config.queries, group), power_of_two(config.queries, 16)
-    segment = config.segment
+    segment, room = config.segment, config.chunk_mib * 2**20
     if config.staged:
         per_program = sum(buffer.nbytes for buffer in _workspace(1, tile_rows, lanes, segment, dim, dtype))
         cores = min(cores, WORKSPACE_BYTES // per_program)
+        room = min(room, TOTAL_BYTES - cores * per_program)
 
     # Tiles shrink until the cores' last turn is full. With few rows, their unions are then split as well.
     # A multiple of DRAFT_ROWS keeps a request's draft rows together.
@@ -101,7 +103,7 @@ def tiling(
     capacity = segments * segment // BLOCK_SIZE
     blocks = sort_size(top_k)
     tile_bytes, code_bytes = 4 * (2 * capacity + 2), 4 * (queries * (blocks + CODE_PADDING) + 32)
-    room = config.chunk_mib * 2**20  # Each of the plan's programs has codes, and there are no more of them than tiles.
+    # Each of the plan's programs has codes, and there are no more of them than tiles.
     fitting = max(room // (tile_bytes + code_bytes), (room - 2 * cores * code_bytes) // tile_bytes, 1)
     tiles = min(ceil(rows / queries), fitting)
     splits = max(min(spare_cores, segments), 1) if tiles * queries >= rows else 1  # Only one chunk may be split.
