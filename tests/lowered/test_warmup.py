@@ -32,9 +32,9 @@ def test_attention(specialisations):
     dtypes = torch.int32, torch.int32, torch.int32, torch.int64
     triton_qsa.warmup(24, 2, index_dtypes=dtypes, device="cpu", backend="triton")
     warm = specialisations()
-    # Each op has a prepare and a row kernel, and keys and union at three widths. Both use the tile kernel, with and
-    # without splits, in each of the shipped table's three configurations, and combine for its two segments.
-    assert len(warm) == 2 * (2 + 2 * 3) + 2 * 3 + 2
+    # Each op has a plan at three widths, and a row kernel. Both use the tile kernel, with and without splits, at two
+    # heights. The 3.6 line's table also splits rows, and the other's has a third tile. Each has two kinds of combine.
+    assert len(warm) == 2 * (3 + 1) + 2 * 2 + 2 + 2
 
     sizes = (1, 5, 1), (3, 200, 16), (16, 1008, 17), (17, 2000, 2048), (1000, 3000, 600), (2, 9, 3000)
     for rows, prefix, top_k in sizes:

@@ -63,7 +63,7 @@ def test_our_options_reach_the_compiler(runtime):
     own_split = target.VECTOR_CORES.value == 2
     for name in MIXED | VECTOR:
         expected = {"--enable-auto-multi-buffer=False"}
-        if name in ("tile_kernel", "select_kernel"):
+        if name in MIXED:
             expected = {"--disable-auto-inject-block-sync=True", f"--enable-auto-bind-sub-block={not own_split}"}
         assert expected <= flags(runtime, name)
 
