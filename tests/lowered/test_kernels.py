@@ -16,7 +16,7 @@ from triton_qsa.kernels.common import target
 from tune.chip.schedule.core import ScheduleCore
 from tune.variants import variants
 
-pytestmark = pytest.mark.usefixtures("on_cores")
+pytestmark = pytest.mark.usefixtures("on_cores", "spare_core")
 INDEXER = IndexerShape(4, 1, 128)
 
 
@@ -90,13 +90,14 @@ def test_the_tuners_tiles_for_smaller_groups(triton_run, configure, cores, group
 def spare_core(monkeypatch):
     """triton-ascend 3.2.0 has the second vector core repeat the first's code, with its stores switched off.
 
-    Its reads of a row's kept scores then race with the first core's writes. It gets noise for them here, so the test
-    shows that whatever it reads, it stores nothing, stays inside every tensor and keeps to the flags.
+    Its reads of the kernels' running state then race with the first core's writes. It gets noise for them here, so the
+    tests show that whatever it reads, it stores nothing, stays inside every tensor and keeps to the flags.
     """
     load, noise = ScheduleCore.load, np.random.default_rng(0)
+    state = "states", "kept_grades", "kept_indices", "references", "sums", "acc", "acc_stats"
 
     def racing_load(core, source, buffer, text):
-        if core.name != "vector1" or source.name not in ("states", "kept_grades", "kept_indices"):
+        if core.name != "vector1" or source.name not in state:
             load(core, source, buffer, text)
         elif source.array.size:  # It raises outside the tensor.
             core.use("MTE2", buffer)
@@ -113,7 +114,6 @@ def indexer_inputs(requests, top_k, paged, shape=INDEXER):
     return inputs
 
 
-@pytest.mark.usefixtures("spare_core")
 @pytest.mark.parametrize(
     ("paged", "core_count", "top_k"),
     [(False, 1, 512), (False, 20, 100), (True, 20, 512)],
@@ -128,7 +128,6 @@ def test_the_indexer(cores, paged, core_count, top_k):
 
 
 @pytest.mark.sweep
-@pytest.mark.usefixtures("spare_core")
 @pytest.mark.parametrize(("heads", "top_k", "paged"), [(16, 2048, False), (7, 1000, False), (16, 2048, True)])
 def test_the_indexer_with_more_heads_and_a_longer_list(cores, heads, top_k, paged):
     """Only with over four heads does a loop carry the sum of a packed row's lines."""
@@ -137,7 +136,6 @@ def test_the_indexer_with_more_heads_and_a_longer_list(cores, heads, top_k, page
     assert torch.equal(inputs.call("triton")(), inputs.call("torch")())
 
 
-@pytest.mark.usefixtures("spare_core")
 @pytest.mark.parametrize("changes", tuned(INDEXER), ids=str)
 def test_the_indexer_as_the_tuner_may_configure_it(cores, changes):
     """The last step has 200 of 256 keys, 72 of 128, or 8 of 64."""
