@@ -212,5 +212,7 @@ def finish(
                 tl.store(lse + at, tl.reshape(tl.gather(reference, own, 0), [QUERIES, HEADS]), listed)
                 tl.store(row_sums + at, tl.reshape(tl.gather(row_sum, own, 0), [QUERIES, HEADS]), listed)
         if row_sums is None:
-            trusted = tl.where(tl.sum(tl.reshape(doubts, [QUERIES, HEADS]), 1) < TRUSTED, 1, 0)
-            tl.store(done + pair + tl.arange(0, QUERIES) * kv_heads, trusted, tl.arange(0, QUERIES) < queries - query)
+            # A flag has a row of 32 bytes. With a stride, Ascend's library would compare and select past the vector.
+            doubtful = tl.broadcast_to(tl.sum(tl.reshape(doubts, [QUERIES, HEADS]), 1)[:, None], QUERIES, 8)
+            flagged = (tl.arange(0, QUERIES)[:, None] < queries - query) & (tl.arange(0, 8)[None, :] < tl.minimum(group, 1))
+            tl.store(done + pair + grid(QUERIES, 8, kv_heads), tl.where(doubtful < TRUSTED, 1, 0), flagged)
