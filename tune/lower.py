@@ -64,7 +64,7 @@ def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
     yield from warm(usual, _tuned(soc, usual, default))
     if scope == "quick":
         return
-    for shape, configs in shipped_configs(soc).items():
+    for shape, configs in shipped_configs(soc, runners_up=scope == "all").items():
         yield from warm(shape, configs)
     if scope == "shipped":
         return
@@ -103,13 +103,14 @@ def selections(soc: str, scope: str) -> Iterator[tuple[IndexerCall, SelectConfig
             yield from islice(warm(config=replace(default, **changes)), 2)
 
 
-def shipped_configs(soc: str) -> dict[Shape, list[TileConfig]]:
-    """Winners and runners-up. For a 910, those of all the line's 910 tables, as the SoCs' cores are alike."""
+def shipped_configs(soc: str, runners_up: bool) -> dict[Shape, list[TileConfig]]:
+    """For a 910, those of all the line's 910 tables, as the SoCs' cores are alike."""
     configs: dict[Shape, list[TileConfig]] = defaultdict(list)
     for stack in map(standin_stack, SOCS if soc in SOCS else [soc]):
         for entry in table.read(lookup.shipped_path(stack)).entries:
             own = configs[entry.bucket.shape]
-            own += [result.config for result in entry.ranking if result.config and result.config not in own]
+            results = entry.ranking if runners_up else [entry.winner]
+            own += [result.config for result in results if result.config and result.config not in own]
     return configs
 
 
@@ -174,7 +175,7 @@ def lower(soc: str, scope: str) -> tuple[int, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tune.lower", description=__doc__)
     parser.add_argument("--soc", nargs="+", choices=CORES, default=["Ascend910_9362", "Ascend910B4"])
-    scopes = "every group, dimension, dtype and tuned value; the tables' configurations; or only a group of 12"
+    scopes = "every group, dimension, dtype and tuned value; the tables' winners; or only a group of 12"
     parser.add_argument("--scope", choices=["all", "shipped", "quick"], default="all", help=scopes)
     args = parser.parse_args()
     if GPU in args.soc and args.scope == "all":
