@@ -85,17 +85,21 @@ def least(x: tl.tensor) -> tl.tensor:
 def look_up(table: tl.tensor, index: tl.tensor, first: tl.tensor, last: tl.tensor, most: tl.tensor) -> tl.tensor:
     """A user's `table[index]`, as int32 from -1 to `most`. Every index is from `first` to `last`.
 
-    The table comes on chip in windows, as a load for each index would be a scalar loop on Ascend.
+    For a long vector, the table comes on chip in windows, as a load for each index is a scalar loop on Ascend.
     """
     WINDOW: tl.constexpr = 2048 if table.dtype.element_ty == tl.int32 else 512
-    column = tl.arange(0, WINDOW)
-    found = tl.zeros_like(index)
-    for start in range(first, last + 1, WINDOW):
-        window = tl.load(table + start + column, column < last + 1 - start, -1)
-        if window.dtype != tl.int32:
-            window = narrow(window)
-        own = tl.minimum(tl.maximum(take(window, tl.minimum(tl.maximum(index - start, 0), WINDOW - 1)), -1), most)
-        found += (own - found) * tl.minimum(tl.maximum(index + (1 - start), 0), 1)
+    if index.shape[0] <= 64:
+        found = tl.minimum(narrow(tl.load(table + index)), most)
+    else:
+        column = tl.arange(0, WINDOW)
+        found = tl.zeros_like(index)
+        for start in range(first, last + 1, WINDOW):
+            window = tl.load(table + start + column, column < last + 1 - start, -1)
+            if window.dtype != tl.int32:
+                window = narrow(window)
+            own = take(window, tl.minimum(tl.maximum(index - start, 0), WINDOW - 1))
+            own = tl.minimum(tl.maximum(own, -1), most)
+            found += (own - found) * tl.minimum(tl.maximum(index + (1 - start), 0), 1)
     return found
 
 
