@@ -109,7 +109,7 @@ def shipped_configs(soc: str, runners_up: bool) -> dict[Shape, list[TileConfig]]
     for stack in map(standin_stack, SOCS if soc in SOCS else [soc]):
         for entry in table.read(lookup.shipped_path(stack)).entries:
             own = configs[entry.bucket.shape]
-            results = entry.ranking if runners_up else [entry.winner]
+            results = entry.ranking if runners_up else entry.ranking[:1]
             own += [result.config for result in results if result.config and result.config not in own]
     return configs
 

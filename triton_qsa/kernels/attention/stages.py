@@ -212,7 +212,8 @@ def finish(
                 tl.store(lse + at, tl.reshape(tl.gather(reference, own, 0), [QUERIES, HEADS]), listed)
                 tl.store(row_sums + at, tl.reshape(tl.gather(row_sum, own, 0), [QUERIES, HEADS]), listed)
         if row_sums is None:
-            # A flag has a row of 32 bytes. With a stride, Ascend's library would compare and select past the vector.
+            # A flag has a row of 32 bytes. On a strided vector, the library's instructions race with each other.
             doubtful = tl.broadcast_to(tl.sum(tl.reshape(doubts, [QUERIES, HEADS]), 1)[:, None], QUERIES, 8)
-            flagged = (tl.arange(0, QUERIES)[:, None] < queries - query) & (tl.arange(0, 8)[None, :] < tl.minimum(group, 1))
+            flagged = tl.arange(0, QUERIES)[:, None] < queries - query
+            flagged &= tl.arange(0, 8)[None, :] < tl.minimum(group, 1)  # The first column, but not as a constant.
             tl.store(done + pair + grid(QUERIES, 8, kv_heads), tl.where(doubtful < TRUSTED, 1, 0), flagged)

@@ -11,7 +11,7 @@ from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, power_of_two, sort_siz
 from triton_qsa.kernels.common.workspace import Buffer
 
 WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's, and after it the row kernel's.
-TOTAL_BYTES = 116 * 2**20  # With the plan's.
+TOTAL_BYTES = 115 * 2**20  # With the plan's. That leaves room for a long call's LSE and flags.
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in a few chunks.
 
 ROW_SEGMENT = 512  # Columns that go through the row kernel's pipeline at a time.
