@@ -359,3 +359,12 @@ def test_only_a_time_of_the_row_path_itself_puts_it_before_cann(checked, options
     entry = Entry.of(bucket, basis="measured", winner=winner, runners_up=(Result.of("cann", 300),))
     lookup.store(machine.stack(DEVICE), lookup.user_folder(), [entry])
     assert call_with(**options)[1]().backend == backend
+
+
+@pytest.mark.parametrize("basis", ["modelled", "untuned"])
+def test_a_row_path_that_was_never_timed_beside_cann_does_not_come_before_it(checked, basis):
+    """The shipped tables choose the row path for a few rows, and have no time for CANN."""
+    bucket = attention_bucket(AttentionShape(6, 1, 64), 2, 35, 128)
+    winner = Result.of(replace(default_config(6, "npu"), queries=0), 100 if basis == "modelled" else None)
+    lookup.store(machine.stack(DEVICE), lookup.user_folder(), [Entry.of(bucket, basis=basis, winner=winner)])
+    assert call_with(page_size=30)[1]().backend == "cann"

@@ -162,7 +162,8 @@ def suggestions(bucket: Bucket, stack: Stack, folder: Path | None) -> Iterator[S
             source = f"{name}, {entry.basis} at {entry.rows} rows"
             for result in entry.ranking:
                 faster |= {peer.backend: None for peer in entry.peers if peer.us and peer.us < (result.us or 0)}
-                row_path = bool(
+                # Only a measured entry has timed the row path beside the rivals.
+                row_path = entry.basis == "measured" and bool(
                     result.config and (not result.config.queries or entry.width > SORT_SIZES[-1] * BLOCK_SIZE)
                 )
                 yield Suggestion(result.candidate, source, result.us, tuple(faster), row_path)
