@@ -9,14 +9,14 @@ from torch import Tensor
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, new_result
 from triton_qsa.core.attention.config import STEP_TOKENS, TileConfig
 from triton_qsa.core.attention.paths import page_gap, row_cause
-from triton_qsa.core.sizes import BLOCK_SIZE, power_of_two
+from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.kernels.attention.combine import combine_kernel
 from triton_qsa.kernels.attention.fused import fused_tile_kernel
 from triton_qsa.kernels.attention.plan.union import plan_kernel
 from triton_qsa.kernels.attention.rows.fused import fused_row_kernel
 from triton_qsa.kernels.attention.rows.staged import row_kernel
 from triton_qsa.kernels.attention.tile import tile_kernel
-from triton_qsa.kernels.attention.tiling import ROW_RUN, ROW_SEGMENT, row_sizes, tiling
+from triton_qsa.kernels.attention.tiling import ROW_RUN, ROW_SEGMENT, heads_at_a_time, row_sizes, tiling
 from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.launcher import launch
 from triton_qsa.kernels.common.workspace import allocate
@@ -158,4 +158,4 @@ def _combine(inputs: dict[str, Any], out: Tensor, lse: Tensor, parts: dict[str, 
     (splits, rows, _, dim), group, kv_heads = parts["accs"].shape, inputs["group"], inputs["kv_heads"]
     launch(combine_kernel, min(target.cores(out.device) * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),
            out=out, lse=lse, **parts, rows=rows, group=group, kv_heads=kv_heads, splits=splits,
-           HEADS=min(power_of_two(group, 2), 16), DIM=dim, **own, **target.VECTOR_OPTIONS)
+           HEADS=heads_at_a_time(group), DIM=dim, **own, **target.VECTOR_OPTIONS)

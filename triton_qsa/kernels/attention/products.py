@@ -15,6 +15,12 @@ WIDE_STEP = tl.constexpr(WIDE_STEP_TOKENS)
 
 
 @triton.jit
+def segment_tokens(left: tl.tensor, SEGMENT: tl.constexpr) -> tl.tensor:
+    """How many tokens the cube takes of a segment, with `left` from its start on."""
+    return tl.minimum(tl.cdiv(left, WIDE_STEP) * WIDE_STEP, SEGMENT)
+
+
+@triton.jit
 def _load_step(
     source: tl.tensor, token: tl.tensor, entries: tl.tensor,
     page_size: tl.tensor, page_gap: tl.tensor, slot_stride: tl.tensor, dim_stride: tl.tensor, DIM: tl.constexpr,

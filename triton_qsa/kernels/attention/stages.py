@@ -15,6 +15,7 @@ from triton_qsa.kernels.common.indexing import (
     LAST_TOKEN,
     below,
     grid,
+    is_under,
     shift_right,
     strided,
     take,
@@ -121,7 +122,7 @@ def expand_masks(
     token = tl.arange(0, COLUMNS)
     for start in range(vector_core() * COLUMNS, SEGMENT, VECTOR_CORES * COLUMNS):
         block = start // BLOCK_SIZE + shift_right(token, BLOCK_BITS)
-        listed = tl.maximum(tl.minimum((take(entries, block) & LAST_TOKEN) + 1 - (token & LAST_TOKEN), 1), 0)
+        listed = is_under(token & LAST_TOKEN, (take(entries, block) & LAST_TOKEN) + 1)
         others = -1 - take(members, block) * listed
         masks = (others[None, :] & query_bits[:, None]).to(tl.float32) * MASKED
         tl.store(bias + start + grid(query_bits.shape[0], COLUMNS, SEGMENT), masks.to(tl.bfloat16))

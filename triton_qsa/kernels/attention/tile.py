@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.attention.products import STEP, WIDE_STEP, pv, qk
+from triton_qsa.kernels.attention.products import STEP, pv, qk, segment_tokens
 from triton_qsa.kernels.attention.stages import (
     add_product,
     clear_queries,
@@ -38,7 +38,7 @@ def _locate(
     tile = pair // kv_heads
     start = tl.maximum(work, 0) % segments * ENTRIES
     left = tl.where(work == IDLE, 0, tl.load(lengths + tile) - start) * BLOCK_SIZE
-    tokens = tl.minimum(tl.cdiv(left, WIDE_STEP) * WIDE_STEP, SEGMENT)
+    tokens = segment_tokens(left, SEGMENT)
     in_place = start + ENTRIES <= tl.load(paged + tile)
     tails = tl.where(in_place, SEGMENT, tl.maximum(left - tile_rows * BLOCK_SIZE, 0) & -STEP)
     return (pair % kv_heads).to(tl.int64), tile * segments * ENTRIES + start, tokens, tails, in_place

@@ -24,6 +24,10 @@ def padded_rows(queries: int, group: int) -> int:
     return power_of_two(queries * group, 64)
 
 
+def heads_at_a_time(group: int) -> int:
+    return min(power_of_two(group, 2), 16)
+
+
 @dataclass(frozen=True)
 class Tiling:
     queries: int  # Rows in a tile.
@@ -111,7 +115,7 @@ def tiling(
 
     return Tiling(
         queries=queries, chunk_tiles=tiles, segments=segments, splits=splits, programs=programs, max_share=max_share,
-        rows=tile_rows, lanes=lanes, heads=min(power_of_two(group, 2), 16), blocks=blocks,
+        rows=tile_rows, lanes=lanes, heads=heads_at_a_time(group), blocks=blocks,
         plan=_plan(tiles, queries, capacity, blocks, cores),
         workspace=_workspace(programs, tile_rows, lanes, segment, dim, dtype) if config.staged else (),
         parts=_parts(splits, rows, group * kv_heads, dim) if splits > 1 else (),

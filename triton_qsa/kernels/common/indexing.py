@@ -10,7 +10,6 @@ BLOCK_SIZE = tl.constexpr(sizes.BLOCK_SIZE)
 LAST_TOKEN = tl.constexpr(sizes.BLOCK_SIZE - 1)  # Within a block.
 BLOCK_BITS = tl.constexpr(sizes.BLOCK_SIZE.bit_length() - 1)
 ORDERED = tl.constexpr(2**24)
-SPAN = tl.constexpr(1024)  # Rows whose indices are narrowed at a time.
 HUGE_INDEX = tl.constexpr(sizes.MAX_INDEX)  # Past every pool and table that the backend accepts.
 
 
@@ -18,6 +17,12 @@ HUGE_INDEX = tl.constexpr(sizes.MAX_INDEX)  # Past every pool and table that the
 def below(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """`a < b` for int32. Ascend orders integers one by one on its scalar unit; a float keeps the sign exactly."""
     return (a - b).to(tl.float32) < 0
+
+
+@triton.jit
+def is_under(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """The same as 1 or 0. A `tl.where` would stop Ascend's scalar unit until the vector unit has done all its work."""
+    return tl.maximum(tl.minimum(limit - x, 1), 0)
 
 
 @triton.jit

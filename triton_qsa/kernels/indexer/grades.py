@@ -8,6 +8,8 @@ stops its scalar unit. So the kernels clamp grades instead.
 import triton
 import triton.language as tl
 
+from triton_qsa.kernels.common.indexing import total
+
 OCTAVE = tl.constexpr(1 << 23)  # In a float's bits.
 ZERO = tl.constexpr(OCTAVE.value - 2)
 INFINITY = tl.constexpr(0x7F800000 + ZERO.value)
@@ -36,7 +38,7 @@ def clamp(grades: tl.tensor, threshold: tl.tensor) -> tl.tensor:
 def count_over(grades: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     ROWS: tl.constexpr = grades.shape[0] // LANES
     counts = tl.sum(tl.reshape(clamp(grades, threshold), [ROWS, LANES]), 0) - threshold * ROWS
-    return tl.sum(counts.to(tl.float32)).to(tl.int32)  # Ascend sums a row of integers one by one.
+    return total(counts)
 
 
 @triton.jit

@@ -5,13 +5,14 @@ import triton.language as tl
 
 from triton_qsa.core.indexer.config import PAGE_STEP
 from triton_qsa.kernels.common.indexing import below, narrow, strided
+from triton_qsa.kernels.common.softmax import larger
 
 RUN = tl.constexpr(PAGE_STEP)
 
 
 @triton.jit
 def _relu(x: tl.tensor) -> tl.tensor:
-    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    return larger(x, 0.0)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from triton_qsa.kernels.common.indexing import (
     BLOCK_SIZE,
     HUGE_INDEX,
     LAST_TOKEN,
+    is_under,
     largest,
     least,
     narrow,
@@ -124,7 +125,7 @@ def plan_kernel(
                 request, offers = tl.full([], 0, tl.int32), tl.minimum(unread.to(tl.int32), 1)
                 if page_table is not None:
                     request = least((owners - HUGE_INDEX) * offers + HUGE_INDEX)
-                    offers *= tl.maximum(tl.minimum(request + 1 - owners, 1), 0)
+                    offers *= is_under(owners, request + 1)
                 starts = firsts + BLOCKS + (counts - unread.to(tl.int32) - BLOCKS) * offers
 
                 if total(offers) == 1:  # A row on its own, as in a mixed batch's decode, has nothing to merge with.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from triton_qsa.kernels.attention.tiling import ROW_HEADS
-from triton_qsa.kernels.common.indexing import HUGE_INDEX, divide, grid, look_up, narrow
+from triton_qsa.kernels.common.indexing import HUGE_INDEX, divide, grid, is_under, look_up, narrow
 from triton_qsa.kernels.common.softmax import LOWEST, larger, store_result
 
 HEADS = tl.constexpr(ROW_HEADS)
@@ -39,12 +39,6 @@ def locate(
 
 
 @triton.jit
-def _is_under(x: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    """1 or 0. On Ascend, a `tl.where` would stop the scalar unit until the vector unit has done all its work."""
-    return tl.maximum(tl.minimum(limit - x, 1), 0)
-
-
-@triton.jit
 def load_slots(
     indices: tl.tensor, row: tl.tensor, first: tl.tensor, end: tl.tensor, width: tl.tensor, pool_slots: tl.tensor,
     page_table: tl.tensor, request_ids: tl.tensor, positions: tl.tensor, block_size: tl.tensor, requests: tl.tensor,
@@ -65,10 +59,10 @@ def load_slots(
         index = divide(first + place, block_size)
         last = tl.minimum((first + COUNT - 1) // block_size, width - 1)
         block = look_up(indices, tl.minimum(index, last), tl.minimum(first // block_size, last), last, complete)
-        listed = _is_under(index, width)
-        selected = listed * _is_under(block, complete) * _is_under(-1, block) + 1 - listed
+        listed = is_under(index, width)
+        selected = listed * is_under(block, complete) * is_under(-1, block) + 1 - listed
         token = (complete + (block - complete) * listed * selected - index) * block_size + first + place
-        selected *= _is_under(token, length) * _is_under(place, end - first)
+        selected *= is_under(token, length) * is_under(place, end - first)
 
         pages = tl.where(request < requests, table_width, 0)
         table = page_table + tl.minimum(request, requests - 1).to(tl.int64) * table_stride
@@ -76,7 +70,7 @@ def load_slots(
         last = tl.maximum(tl.minimum((length - 1) // page_size, pages - 1), 0)
         page = look_up(table, tl.minimum(logical, last), 0, last, pool_slots // page_size)
         slots = tl.minimum(tl.maximum(token * selected + (page - logical) * page_size, -1), HUGE_INDEX)
-        slots += (slots - HUGE_INDEX) * (_is_under(logical, pages) - 1)
+        slots += (slots - HUGE_INDEX) * (is_under(logical, pages) - 1)
         slots = tl.maximum((slots + 1) * selected - 1, tl.where(length > HUGE_INDEX, HUGE_INDEX, -1))
     return slots
 

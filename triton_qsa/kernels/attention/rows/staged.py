@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.attention.products import WIDE_STEP, pv, qk
+from triton_qsa.kernels.attention.products import pv, qk, segment_tokens
 from triton_qsa.kernels.attention.rows.row import (
     HEADS,
     UNSPECIALISED,
@@ -32,7 +32,7 @@ def _columns(
     row, kv_head, first, end = locate(tl.maximum(job, 0), kv_heads, splits, share, width, request_ids, block_size)
     first += segment * SEGMENT
     left = tl.where(job == IDLE, 0, tl.maximum(end - first, 0))
-    return row, kv_head, first, end, tl.minimum(tl.cdiv(left, WIDE_STEP) * WIDE_STEP, SEGMENT)
+    return row, kv_head, first, end, segment_tokens(left, SEGMENT)
 
 
 @triton.jit
