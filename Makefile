@@ -113,9 +113,9 @@ sweep-gpu: .venv-gpu/ready
 sweep-interpreter: .venv/ready
 	.venv/bin/pytest -q -m sweep
 
-tables: .venv/ready .venv-3.2/ready
+tables: .venv/ready .venv-cann-9.1/ready
 	.venv/bin/python -m tune.tables
-	.venv-3.2/bin/python -m tune.tables
+	.venv-cann-9.1/bin/python -m tune.tables
 
 environments: .venv-sglang/ready .venv/ready .venv-3.2/ready .venv-gpu/ready .venv-python-3.10/ready
 environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready

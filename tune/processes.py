@@ -1,16 +1,19 @@
 """Runs each job in a new process, as `standin_device` needs."""
 
+import gc
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from typing import TypeVar
 
+YOUNG_OBJECTS = 500_000  # From one garbage collection to the next. A trace is millions of tuples, and none is garbage.
+
 _Result = TypeVar("_Result")
 
 
 def _in_a_new_process(job: Callable[[], _Result]) -> _Result:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+    with ProcessPoolExecutor(1, get_context("spawn"), gc.set_threshold, (YOUNG_OBJECTS,)) as process:
         return process.submit(job).result()
 
 
