@@ -8,6 +8,7 @@ OLDEST_PYTHON ?= python3.10
 # Stock Triton has a build for the newest Python, and triton-ascend has none.
 NEWEST_PYTHON ?= python3.15
 SGLANG_TESTS := tests/integrations/sglang
+VLLM_TESTS := tests/integrations/vllm
 
 # An NPU image keeps its own torch and Triton, and an NVIDIA machine uses the Triton that comes with torch.
 # Anywhere else, triton-ascend supplies both the interpreter and Huawei's compiler.
@@ -19,6 +20,8 @@ GPU := $(shell command -v nvidia-smi)
 extra = $(shell sed -n 's/^$(1) = \[\(.*\)\]$$/\1/p' pyproject.toml | tr -d ,)
 
 packages = $(CURDIR)/$(1)/$(shell $(OLDER_PYTHON) -c "import sys; print('lib/python%d.%d/site-packages' % sys.version_info[:2])")
+# Lets a new environment see the packages of the one that it is made from.
+see = echo 'import site; site.addsitedir("$(call packages,$(<D))")' > '$(call packages,$(@D))/base.pth'
 
 # Python compiles only the modules that get used, which saves minutes. It must be allowed to keep what it compiled.
 PIP := pip install -q --no-compile
@@ -34,7 +37,7 @@ CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block
 
 COMPILERS := cann-9.0 cann-9.1 cann-9.3 3.2.0 3.2.0-cann-9.0 950 gpu
 
-.PHONY: environments check test test-compilers test-sglang test-python-3.10 lint sweep sweep-interpreter tables
+.PHONY: environments check test test-compilers test-sglang test-vllm test-python-3.10 lint sweep sweep-interpreter tables
 .PHONY: $(COMPILERS:%=test-%) $(COMPILERS:%=sweep-%)
 
 check: .venv/ready
@@ -73,6 +76,9 @@ test-gpu: .venv-gpu/ready
 test-sglang: .venv/ready .venv-sglang/ready
 	.venv/bin/python -m tests.integrations.tiny_models build/tiny-qwen4
 	.venv-sglang/bin/pytest $(SGLANG_TESTS)
+
+test-vllm: .venv-vllm/ready
+	$(<D)/bin/python -m pytest $(VLLM_TESTS)
 
 test-python-3.10: .venv-python-3.10/ready
 	$(<D)/bin/pytest -q --noconftest tests/test_without_torch.py
@@ -118,7 +124,7 @@ tables: .venv/ready .venv-cann-9.1/ready
 	.venv-cann-9.1/bin/python -m tune.tables
 
 environments: .venv-sglang/ready .venv/ready .venv-3.2/ready .venv-gpu/ready .venv-python-3.10/ready
-environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready
+environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready .venv-vllm/ready
 
 # An environment is always made anew. Over an old one, torch would put its own Triton over triton-ascend's files.
 .venv/ready: pyproject.toml
@@ -148,6 +154,13 @@ environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready
 	$(@D)/bin/$(PIP) --no-deps -r $(SGLANG_TESTS)/requirements-no-deps.txt
 	touch $@
 
+.venv-vllm/ready: .venv-sglang/ready $(wildcard $(VLLM_TESTS)/requirements*.txt)
+	$(OLDER_PYTHON) -m venv --clear $(@D)
+	$(see)
+	$(@D)/bin/$(PIP) -r $(VLLM_TESTS)/requirements.txt
+	$(@D)/bin/$(PIP) --no-deps -r $(VLLM_TESTS)/requirements-no-deps.txt
+	touch $@
+
 # It has no torch, which for this Python would bring several GB of CUDA.
 .venv-python-3.10/ready: pyproject.toml
 	$(OLDEST_PYTHON) -m venv --clear $(@D)
@@ -161,11 +174,11 @@ environments: .venv-cann-9.0/ready .venv-cann-9.1/ready .venv-3.2-cann-9.0/ready
 	$(@D)/bin/$(PIP) $(call extra,ascend) ascendnpu-ir==1.2.0
 	touch $@
 
-# Each of these has CANN 9.0's AscendNPU-IR, and sees the packages of the environment that it is made from.
+# Each of these has CANN 9.0's AscendNPU-IR.
 .venv-cann-9.0/ready: .venv-cann-9.1/ready
 .venv-3.2-cann-9.0/ready: .venv-3.2/ready
 .venv-cann-9.0/ready .venv-3.2-cann-9.0/ready:
 	$(OLDER_PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/$(PIP) --ignore-installed ascendnpu-ir==1.1.0
-	echo 'import site; site.addsitedir("$(call packages,$(<D))")' > '$(call packages,$(@D))/base.pth'
+	$(see)
 	touch $@

@@ -3,6 +3,7 @@
 With `--soc`, they run as Huawei's compiler lowers them for that SoC, on a stand-in.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from msgspec.structs import replace
 
-from tests.standins import cann_op
+from tests.standins import cann_9_3, cann_op
 from tests.standins.npu_machine import InlineWorker, StandinNpu
 from tests.support import DEVICE, Runner, change, restart
 from triton_qsa.backends import BACKENDS
@@ -22,6 +23,7 @@ from triton_qsa.bench.measure import poison
 from triton_qsa.core.attention.config import default_config
 from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.dispatch import choice, lookup
+from tune.processes import YOUNG_OBJECTS
 
 _SLOW_CASES = {"deadline": None, "suppress_health_check": list(HealthCheck), "phases": [Phase.generate, Phase.shrink]}
 settings.register_profile("quick", max_examples=10, derandomize=True, **_SLOW_CASES)
@@ -34,6 +36,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(YOUNG_OBJECTS)
     if config.option.soc:
         from tests.standins.linalg.plugin import Lowered
 
@@ -103,6 +106,12 @@ def cann_calls(monkeypatch):
     module = cann_op.make()
     monkeypatch.setitem(sys.modules, "torch_npu", module)
     return module.calls
+
+
+@pytest.fixture
+def gbsa_calls(monkeypatch):
+    """Puts stand-ins in the place of CANN 9.3's ops, and lists the calls that they get."""
+    return cann_9_3.install(monkeypatch)
 
 
 @pytest.fixture

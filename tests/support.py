@@ -16,6 +16,8 @@ from triton_qsa.bench.workloads import make_batch
 from triton_qsa.core import machine
 from triton_qsa.core.attention import reference
 from triton_qsa.dispatch import choice, lookup
+from triton_qsa.dispatch.journal import PROOF, Journal
+from triton_qsa.dispatch.table import Result
 
 ROOT = Path(__file__).parent.parent
 DEVICE = machine.default_device()
@@ -32,6 +34,13 @@ def restart():
     """Forgets what a process reads once."""
     for cached in CACHES:
         cached.cache_clear()
+
+
+def passes(shape, candidate=None):
+    """Records a pass of `check`, by default for the built-in configuration."""
+    Journal(DEVICE, lookup.user_folder()).add(shape, PROOF, Result.of(candidate or shape.default_config("npu")))
+    restart()
+    return shape
 
 
 def wrap(monkeypatch, backend, op, wrapper):

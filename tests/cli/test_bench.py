@@ -19,11 +19,13 @@ from triton_qsa import sparse_attention
 from triton_qsa.backends import BACKENDS
 from triton_qsa.bench.attention import SUITE, AttentionInputs
 from triton_qsa.bench.catalogue import WORKLOADS, Request, Workload
-from triton_qsa.bench.contenders import contenders
+from triton_qsa.bench.contenders import SUITES, contenders
 from triton_qsa.bench.indexer import IndexInputs, Unordered
 from triton_qsa.bench.measure import measure, planning_us
+from triton_qsa.bench.workloads import make_blocks
 from triton_qsa.cli import bench, main
 from triton_qsa.core.attention import reference
+from triton_qsa.core.attention.op import AttentionShape
 from triton_qsa.core.indexer.op import IndexerShape
 
 QUICK = ["bench", "--heads", "3,1", "--runs", "2"]
@@ -213,19 +215,32 @@ def _standin_sglang_decode(q, k_cache, v_cache, req_to_token, row_req_pool_indic
 @pytest.mark.parametrize(
     ("device_type", "name"), [(kind, name) for kind in ("npu", "cuda") for name in contenders("attention", kind)]
 )
-def test_each_contender_gets_inputs_in_its_own_form(monkeypatch, cann_calls, device_type, name):
-    """The peers are stand-ins with the signatures of sgl-kernel-npu and SGLang 1.0.1."""
+def test_each_contender_gets_inputs_in_its_own_form(monkeypatch, cann_calls, gbsa_calls, device_type, name):
+    """The peers are stand-ins with the signatures of CANN 9.3, sgl-kernel-npu and SGLang 1.0.1."""
     npu = SimpleNamespace(
         qsa_prefill=_standin_qsa_prefill, qsa_sparse_attention=lambda *a: sparse_attention(*a, backend="torch")
     )
     gpu = SimpleNamespace(
         sparse_gqa_paged_prefill_triton=_standin_sglang_prefill, sparse_gqa_decode_splitk_triton=_standin_sglang_decode
     )
+    tutorials = SimpleNamespace(sparse_attention=npu.qsa_sparse_attention)
     monkeypatch.setitem(sys.modules, "sgl_kernel_npu.operators.attention", npu)
+    monkeypatch.setitem(sys.modules, "sgl_kernel_npu.qwen3_8_flash_next.qsa_sparse_attention", tutorials)
     monkeypatch.setitem(sys.modules, "sglang.srt.layers.attention.qsa.sparse_attn", gpu)
-    inputs = AttentionInputs(batch((200, 4), (9, 3), dim=256))
+    inputs = AttentionInputs(batch((200, 4), (69, 3), dim=256))
     record = measure(contenders("attention", device_type)[name](inputs), inputs, runs=1)
     assert record["tile_share"] == (1 if name.startswith("triton") else None)
+
+
+def test_cann_9_3s_peers_take_chunks_of_several_requests(gbsa_calls):
+    blocks = make_blocks([Request(300, 19), Request(0, 9), Request(150, 1)], top_k=8)
+    for shape, name in (
+        (AttentionShape(4, 2, 64), "CANN union GBSA"),
+        (IndexerShape(4, 1, 128), "CANN LightningIndexerV2"),
+    ):
+        inputs = SUITES[shape.op].make_inputs(shape, blocks, False, DEVICE)
+        assert measure(contenders(shape.op, "npu")[name](inputs), inputs, runs=1)["p50_us"] > 0
+    assert set(gbsa_calls) == {"unions", "gbsa", "indexer"}
 
 
 def test_a_wrong_row_outside_the_sample_is_caught():

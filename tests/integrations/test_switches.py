@@ -1,4 +1,4 @@
-"""What of the SGLang plugin needs no SGLang."""
+"""What of the plugins needs no server."""
 
 import os
 import subprocess
@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from triton_qsa.integrations.sglang import load
-from triton_qsa.integrations.sglang.switches import NATIVE, SWAP, read_switches
+from triton_qsa.integrations import vllm
+from triton_qsa.integrations.serving.switches import read_flag, read_switches
+from triton_qsa.integrations.sglang import NATIVE, SWAP, load
 
 
 @pytest.mark.parametrize(
@@ -17,14 +18,15 @@ from triton_qsa.integrations.sglang.switches import NATIVE, SWAP, read_switches
         (["prefill,decode", "decode, prefill"], ("prefill", "decode")),
         (["all", "ALL", "all,decode", "indexer,decode,prefill"], ("prefill", "decode", "indexer")),
         (["decode"], ("decode",)),
-        (["", " ", "0", "False", "no", "off", "N"], None),
+        (["", " ", "0", "False", "no", "off", "N"], ()),
     ],
 )
-def test_spellings(values, parts):
+def test_spellings(monkeypatch, values, parts):
     for value in values:
-        switches = read_switches({SWAP: value, NATIVE: "false"})
-        assert (switches and switches.parts) == parts
-    assert read_switches({NATIVE: "True"})[:2] == ((), True)
+        monkeypatch.setenv(SWAP, value)
+        assert read_switches(SWAP).parts == parts
+    monkeypatch.setenv(NATIVE, "True")
+    assert read_flag(NATIVE)
 
 
 @pytest.mark.parametrize(
@@ -42,12 +44,20 @@ def test_a_bad_value_stops_the_server_and_lists_the_good_ones(monkeypatch, name,
         load()
 
 
-def test_switched_off_it_imports_nothing_heavy():
+def test_a_vllm_with_no_vllm_ascend_does_not_start(monkeypatch):
+    monkeypatch.setenv(vllm.SWAP, "1")
+    monkeypatch.setattr("triton_qsa.core.log.logger.parent", None)
+    with pytest.raises(RuntimeError, match="vllm-ascend isn't installed"):
+        vllm.load()
+
+
+@pytest.mark.parametrize("group", ["sglang.srt.plugins", "vllm.general_plugins"])
+def test_switched_off_it_imports_nothing_heavy(group):
     program = """
 import sys
 from importlib.metadata import entry_points
-entry_points(group="sglang.srt.plugins")["triton_qsa"].load()()
-print(*{"torch", "triton", "numpy", "sglang", "msgspec"} & set(sys.modules))
+entry_points(group=sys.argv[1])["triton_qsa"].load()()
+print(*{"torch", "triton", "numpy", "sglang", "vllm", "msgspec", "wrapt"} & set(sys.modules))
 """
-    environment = {name: value for name, value in os.environ.items() if name not in (SWAP, NATIVE)}
-    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"\n"
+    environment = {name: value for name, value in os.environ.items() if name not in (SWAP, NATIVE, vllm.SWAP)}
+    assert subprocess.check_output([sys.executable, "-c", program, group], env=environment) == b"\n"

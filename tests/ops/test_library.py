@@ -85,7 +85,8 @@ def test_a_served_call_imports_nothing_of_the_tuner_the_benchmark_or_the_command
     program = """
 import sys, torch, triton_qsa
 from triton_qsa.core.machine import default_device
-from triton_qsa.integrations.sglang import policy, recorder
+from triton_qsa.integrations.sglang import policy
+from triton_qsa.integrations.vllm import hooks
 x = torch.zeros(1, 1, 64, dtype=torch.bfloat16, device=default_device())
 index = x[0, :, 0].int()
 for backend in "auto", "triton":

@@ -98,7 +98,7 @@ class Server:
             is_draft_worker=False,
         )
         self.parallel = SimpleNamespace(attn_tp_size=tp[0], attn_tp_rank=tp[1], dcp_enabled=False)
-        with patch("triton_qsa.integrations.sglang.startup.get_parallel", lambda: self.parallel):
+        with patch("triton_qsa.integrations.sglang.hooks.get_parallel", lambda: self.parallel):
             self.backend = module.QwenSparseAttnBackend(runner)
         self.layers = [RadixAttention(heads[0], DIM, 0.1, heads[1], layer_id) for layer_id in (0, 1)]
 

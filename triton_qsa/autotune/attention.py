@@ -12,10 +12,10 @@ import torch
 
 from triton_qsa.autotune.trials import TINY_TOP_K, Trial, Window
 from triton_qsa.autotune.tunable import Axes, Tunable, compiler_axes, in_every_form
-from triton_qsa.bench.attention import AttentionInputs
+from triton_qsa.bench.attention import AttentionInputs, random_batch
 from triton_qsa.bench.catalogue import TOP_K, Request
 from triton_qsa.bench.inputs import Call
-from triton_qsa.bench.workloads import Batch, fill_batch
+from triton_qsa.bench.workloads import Batch
 from triton_qsa.core.attention.config import MAX_CHUNK_MIB, MAX_QUERIES, MAX_TILE_ROWS, STEP_TOKENS, TileConfig
 from triton_qsa.core.op import Bucket, Shape
 from triton_qsa.core.recordings import read_windows
@@ -70,9 +70,7 @@ class Attention(Tunable):
         yield Trial("no blocks", first, (Request(3001, 3),), top_k, "scattered", "row")
 
     def inputs(self, trial: Trial, device: torch.device) -> AttentionInputs:
-        shape = trial.shape
-        heads, dtype = (shape.q_heads, shape.kv_heads), getattr(torch, shape.dtype)
-        batch = fill_batch(trial.blocks(), heads, shape.dim, dtype=dtype, device=device)
+        batch = random_batch(trial.shape, trial.blocks(), device)
         if trial.int64:
             batch = Batch(*batch[:3], *(indices.long() for indices in batch[3:]))
         return AttentionInputs(batch, scattered=trial.selection == "scattered")

@@ -46,9 +46,14 @@ def _stop(what: str, error: WorkerError, trial: Trial | None = None) -> OSError:
     return OSError(f"a worker couldn't {what}: {error}. No candidate is blamed. {remedy}, and run the command again")
 
 
+def declined(backend: str, device: torch.device, trial: Trial) -> str | None:
+    """Why a backend doesn't take a trial. Running it there would count as a failure."""
+    return BACKENDS[backend].decline(trial.shape.typical_case(device, trial.bucket, trial.top_k))
+
+
 class Runner:
     def __init__(self, device: torch.device, timeout: float, jobs: int | None) -> None:
-        self.stack, self.folder = machine.stack(device), lookup.user_folder()
+        self._device, self.stack, self.folder = device, machine.stack(device), lookup.user_folder()
         if self.stack.cann == "":
             raise ValueError("torch_npu can't tell CANN's version, so no result could be tied to it")
         self.journal = Journal(device, self.folder)
@@ -132,22 +137,26 @@ class Runner:
             self.journal.add(trial.shape, str(trial), Result.of(candidate, outcome.us, outcome.fault))
         return outcome
 
-    def prove(self, shape: Shape, configs: Sequence[KernelConfig], more: Iterable[Trial] = ()) -> None:
-        """Records a pass or a fault for each configuration. `more` trials have records of their own."""
-        left = list(configs)
+    def prove(self, shape: Shape, candidates: Sequence[Candidate], more: Iterable[Trial] = ()) -> None:
+        """Records a pass or a fault for each candidate. `more` trials have records of their own."""
+        left = list(candidates)
 
-        def record(config: KernelConfig, fault: str | None) -> None:
-            left.remove(config)
-            self.journal.add(shape, PROOF, Result.of(config, fault=fault))
+        def record(candidate: Candidate, fault: str | None) -> None:
+            left.remove(candidate)
+            self.journal.add(shape, PROOF, Result.of(candidate, fault=fault))
 
+        def taking(trial: Trial) -> list[Candidate]:
+            return [own for own in left if not (isinstance(own, str) and declined(own, self._device, trial))]
+
+        configs = [candidate for candidate in candidates if isinstance(candidate, KernelConfig)]
         for config, fault in self.compile(shape, configs, SORT_SIZES, int64=True).items():
             record(config, fault)
         for trial in TUNABLE[shape.op].proving_trials(shape, tiny=machine.interpreting()):
-            for config in tuple(left):
-                if (outcome := self._run(trial, config)) and outcome.fault:
-                    record(config, f"{trial}: {outcome.fault}")
+            for candidate in taking(trial):
+                if (outcome := self._run(trial, candidate)) and outcome.fault:
+                    record(candidate, f"{trial}: {outcome.fault}")
         for trial in more:
-            for config in left:
-                self.run(trial, config)
-        for config in tuple(left):
-            record(config, None)
+            for candidate in taking(trial):
+                self.run(trial, candidate)
+        for candidate in tuple(left):
+            record(candidate, None)

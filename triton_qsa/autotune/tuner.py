@@ -4,9 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from math import inf
 
-import torch
-
-from triton_qsa.autotune.runner import Runner
+from triton_qsa.autotune.runner import Runner, declined
 from triton_qsa.autotune.search import Search
 from triton_qsa.autotune.trials import Trial
 from triton_qsa.backends import BACKENDS, rivals
@@ -21,11 +19,6 @@ from triton_qsa.dispatch.table import Candidate, Entry, Result
 
 HOPELESS = 1.5  # Times the best configuration's time. A slower candidate isn't timed in full.
 RUNNERS_UP = 3  # Configurations. Other backends are always listed.
-
-
-def declined(backend: str, device: torch.device, trial: Trial) -> str | None:
-    """Why a backend doesn't take a trial. Running it there would count as a failure."""
-    return BACKENDS[backend].decline(trial.shape.typical_case(device, trial.bucket, trial.top_k))
 
 
 class Tuner:
@@ -121,6 +114,11 @@ class Tuner:
             if not configs or self._journal.passed(bucket.shape, configs[0]):
                 break
             self._runner.prove(bucket.shape, configs[:1])
+
+        for name in (name for name in ranked if isinstance(name, str) and BACKENDS[name].needs_pass):
+            if not self._journal.passed(bucket.shape, name):
+                self._runner.prove(bucket.shape, [name])
+        ranked = self._search(bucket).ranked(self._times(trial))
 
         results, faults = self._journal.results(bucket.shape, str(trial)), self._journal.faults(bucket.shape)
         ranking = [results[candidate] for candidate in ranked if candidate not in configs[1 + RUNNERS_UP :]]

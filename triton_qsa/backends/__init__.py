@@ -4,7 +4,7 @@ Two have a fixed role. TRITON is the one that is tuned, and TORCH is the last re
 is a *rival*: `check` checks it, `tune` and `bench` time it, and a table may prefer it to our kernels.
 """
 
-from triton_qsa.backends import cann, torch, triton
+from triton_qsa.backends import cann, gbsa, torch, triton
 from triton_qsa.backends.backend import Backend
 
 # In the order in which "auto" tries them where no table speaks.
@@ -12,6 +12,7 @@ BACKENDS = {
     backend.name: backend
     for backend in (
         triton.BACKEND,
+        gbsa.BACKEND,
         cann.BACKEND,
         torch.BACKEND,
     )

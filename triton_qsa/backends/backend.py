@@ -15,17 +15,24 @@ class Backend:
     # Attention returns the output and the LSE, which may be anything if the call doesn't need it.
     ops: dict[str, Callable[[Any, Any], Any]]
 
-    # Its one configuration, or None if the tuning tables choose among the op's `KernelConfig`s.
+    # Its one configuration. It is None if it has none, or if the tuning tables choose among the op's `KernelConfig`s.
     config: object
 
     # Why it can't compute such calls exactly, or None if it can.
     limits: Callable[[Case], str | None] = lambda _: None
+
+    # Why this machine lacks it, if that is usual and no fault.
+    absence: Callable[[], str | None] = lambda: None
+
+    # The public functions that it serves, if not all those of its ops.
+    forms: tuple[str, ...] | None = None
 
     # Where "auto" may choose it, and why not elsewhere. A backend that is asked for by name may run there too.
     device_types: tuple[str, ...] = ("npu", "cuda", "cpu")
     elsewhere: str = "it isn't made for {device}"
 
     syncs_for: str | None = None  # What it needs a sync with the host for, if anything. No graph can capture that.
+    needs_pass: bool = False  # Whether on an NPU "auto" waits until `check` has passed it there.
     batch_invariant: bool = False  # Whether it can make a row's bits independent of the other rows.
     label: str = ""  # What the benchmark calls it, if not its name.
 
@@ -33,11 +40,22 @@ class Backend:
     def scope(self) -> str:
         return f"has {' and '.join(self.ops)} only"
 
+    def serves(self, form: str) -> bool:
+        return self.forms is None or form in self.forms
+
+    def gap(self, case: Case) -> str | None:
+        """What it lacks for a whole part of a server's work, whatever the shapes are."""
+        if case.shape.op not in self.ops or not self.serves(case.bucket.form):
+            return f"has no {case.bucket.form}"
+        return "can't serve a graph" if case.capturing and self.syncs_for else None
+
     def decline(self, case: Case) -> str | None:
         """Why it can't serve such calls, or None."""
         if case.shape.op not in self.ops:
             return f"it {self.scope}"
-        if reason := self.limits(case):
+        if not self.serves(case.bucket.form):
+            return f"it has no {case.bucket.form}"
+        if reason := self.absence() or self.limits(case):
             return reason
         if case.capturing and self.syncs_for:
             return f"a graph is being captured, and {self.syncs_for} needs a sync with the host"

@@ -144,5 +144,6 @@ BACKEND = Backend(
     limits=_limits,
     device_types=("npu", "cuda"),
     elsewhere="here it only runs in Triton's interpreter, which is slow",
+    needs_pass=True,
     batch_invariant=True,
 )

@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from triton_qsa.backends import TORCH
+from triton_qsa.bench import cann_peers
+from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.inputs import Call, Inputs, Suite, UnsuitedError
-from triton_qsa.bench.workloads import Batch, fill_batch, is_decode, scatter
+from triton_qsa.bench.workloads import Batch, fill_batch, is_decode, runs, scatter
 from triton_qsa.core import machine, peers
 from triton_qsa.core.attention import reference
 from triton_qsa.core.attention.arguments import Blocks
+from triton_qsa.core.attention.paths import CANN_PAGE_SIZE
 from triton_qsa.core.machine import SOCS_950
 from triton_qsa.core.op import Shape
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
@@ -57,9 +60,14 @@ class AttentionInputs(Inputs):
         return (~(errors <= MAX_HEAD_ERROR * sizes)).any(1)
 
 
-def _make_inputs(shape: Shape, blocks: Blocks, scattered: bool, device: torch.device) -> AttentionInputs:
+def random_batch(shape: Shape, blocks: Blocks, device: torch.device) -> Batch:
+    """Its pool is also a whole number of the pages that CANN's paged op reads."""
     heads, dtype = (shape.q_heads, shape.kv_heads), getattr(torch, shape.dtype)
-    return AttentionInputs(fill_batch(blocks, heads, shape.dim, dtype=dtype, device=device), scattered)
+    return fill_batch(blocks, heads, shape.dim, dtype=dtype, device=device, pool_step=CANN_PAGE_SIZE // PAGE_SIZE)
+
+
+def _make_inputs(shape: Shape, blocks: Blocks, scattered: bool, device: torch.device) -> AttentionInputs:
+    return AttentionInputs(random_batch(shape, blocks, device), scattered)
 
 
 def _blocks(inputs: AttentionInputs) -> Batch:
@@ -84,22 +92,8 @@ def _flat(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     return batch.k_cache.flatten(0, 1), batch.v_cache.flatten(0, 1), table
 
 
-def _runs(batch: Batch) -> list[tuple[slice, int, int]]:
-    """Each run of consecutive positions: its rows, its request, and the request's length at its end."""
-    requests, positions = batch.request_ids.tolist(), batch.positions.tolist()
-    starts = [
-        row
-        for row in range(len(requests))
-        if not row or (requests[row], positions[row]) != (requests[row - 1], positions[row - 1] + 1)
-    ]
-    ends = [*starts[1:], len(requests)]
-    return [
-        (slice(start, end), requests[start], positions[end - 1] + 1) for start, end in zip(starts, ends, strict=True)
-    ]
-
-
-def _sgl_kernel_npu_attention(inputs: AttentionInputs) -> Call:
-    attention = import_module("sgl_kernel_npu.operators.attention").qsa_sparse_attention
+def _sgl_kernel_npu_attention(module: str, function: str, inputs: AttentionInputs) -> Call:
+    attention = getattr(import_module(f"sgl_kernel_npu.{module}"), function)
     q, _, _, token_slots = inputs.slots
     k, v, _ = _flat(inputs.batch)
     return partial(attention, q, k, v, _valid_first(token_slots), q.shape[2] ** -0.5)
@@ -114,7 +108,7 @@ def _sgl_kernel_npu_prefill(inputs: AttentionInputs) -> Call:
     calls = [  # It takes one request at a time.
         partial(prefill, batch.q[rows], k, v, batch.block_indices[rows], table, table.new_tensor([request]).long(),
                 length, length - (rows.stop - rows.start))
-        for rows, request, length in _runs(batch)
+        for rows, request, length in runs(batch.request_ids, batch.positions)
     ]  # fmt: skip
     return calls[0] if len(calls) == 1 else lambda: torch.cat([call() for call in calls])
 
@@ -135,7 +129,7 @@ def _sglang_operands(inputs: AttentionInputs) -> tuple[Any, Batch, Tensor]:
 def _sglang_prefill(inputs: AttentionInputs) -> Call:
     kernels, batch, positions = _sglang_operands(inputs)
     k, v, table = _flat(batch)
-    rows, requests, lengths = zip(*_runs(batch), strict=True)
+    rows, requests, lengths = zip(*runs(batch.request_ids, batch.positions), strict=True)
     counts = [run.stop - run.start for run in rows]
     extents = table.new_tensor([0, *accumulate(counts)]), table.new_tensor(lengths)
     arguments = batch.q, k, v, table[list(requests)], positions, *extents, batch.q.shape[2] ** -0.5
@@ -154,7 +148,14 @@ SUITE = Suite(
     _make_inputs,
     ours={"block": _block_op, "token": _token_op},
     peers={
-        "npu": {peers.SGL_KERNEL_NPU: _sgl_kernel_npu_attention, "sgl_kernel_npu qsa_prefill": _sgl_kernel_npu_prefill},
+        "npu": {
+            peers.SGL_KERNEL_NPU: partial(_sgl_kernel_npu_attention, "operators.attention", "qsa_sparse_attention"),
+            peers.SGL_FLASH_NEXT: partial(
+                _sgl_kernel_npu_attention, "qwen3_8_flash_next.qsa_sparse_attention", "sparse_attention"
+            ),
+            "sgl_kernel_npu qsa_prefill": _sgl_kernel_npu_prefill,
+            peers.UNION_GBSA: lambda inputs: cann_peers.union_attention(_blocks(inputs)),
+        },
         "cuda": {peers.SGLANG_PREFILL: _sglang_prefill, "SGLang decode": _sglang_decode},
     },
 )

@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from triton_qsa.backends import BACKENDS, TORCH, TRITON, rivals
+from triton_qsa.backends.backend import Backend
 from triton_qsa.bench import attention, indexer
-from triton_qsa.bench.inputs import Call, Inputs
+from triton_qsa.bench.inputs import Call, Inputs, UnsuitedError
 from triton_qsa.core.attention.op import ATTENTION
 from triton_qsa.core.indexer.op import INDEXER
 
@@ -20,6 +21,12 @@ def _tried(prepare: Callable[[Any], Call], inputs: Inputs) -> Call:
     return call
 
 
+def _rival(op: str, backend: Backend, inputs: Inputs) -> Call:
+    if reason := backend.absence():
+        raise UnsuitedError(reason)
+    return list(SUITES[op].ours.values())[0 if backend.forms else -1](backend.name, inputs)
+
+
 def peers(op: str, device_type: str) -> dict[str, Callable[[Inputs], Call]]:
     return {name: partial(_tried, prepare) for name, prepare in SUITES[op].peers.get(device_type, {}).items()}
 
@@ -31,9 +38,8 @@ def is_ours(name: str) -> bool:
 def contenders(op: str, device_type: str) -> dict[str, Callable[[Inputs], Call]]:
     """Each makes a call from the inputs. Ours come first."""
     forms, backend = SUITES[op].ours, TRITON if device_type in BACKENDS[TRITON].device_types else TORCH
-    *_, plainest = forms.values()
     return {
         **{f"{backend} {name} op": partial(form, backend) for name, form in forms.items()},
-        **{rival.label or rival.name: partial(plainest, rival.name) for rival in rivals(op, device_type)},
+        **{r.label or r.name: partial(_rival, op, r) for r in rivals(op, device_type)},
         **peers(op, device_type),
     }

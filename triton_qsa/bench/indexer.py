@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from triton_qsa.backends import TORCH
+from triton_qsa.bench import cann_peers
 from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.inputs import Inputs, Suite, UnsuitedError
 from triton_qsa.bench.workloads import is_decode
@@ -50,7 +51,7 @@ class IndexBatch:
         starts = torch.tensor([0, *pages], dtype=lengths.dtype).cumsum(0, dtype=lengths.dtype)[request_ids] * PAGE_KEYS
         q, cache = integers(len(positions), shape.q_heads), integers(sum(pages), PAGE_KEYS, 1)
 
-        self.device, self.top_k, self.is_paged = device, top_k, paged
+        self.device, self.top_k, self.is_paged, self.positions = device, top_k, paged, positions
         self.packed = q, cache[order.to(device)].flatten(0, 1), starts.to(device), (starts + lengths).to(device)
         self.paged = q, cache, table.to(device), request_ids.to(device), lengths.to(device)
         self.useful_flops = 2 * shape.q_heads * shape.dim * int(lengths[lengths > top_k].sum())
@@ -141,9 +142,14 @@ def _sglang(inputs: IndexBatch) -> Callable[[], Unordered]:
     return lambda: Unordered(call(defer_expansion=True))
 
 
+def _lightning(inputs: IndexBatch) -> Callable[[], Unordered]:
+    call = cann_peers.lightning_indexer(*inputs.paged[:4], inputs.positions, inputs.top_k)
+    return lambda: Unordered(call())
+
+
 PEERS = {"einsum and topk": _einsum_and_topk, peers.SGLANG_INDEXER: _sglang}
 SUITE = Suite(
     _make_inputs,
     ours={"select": lambda backend, inputs: inputs.call(backend)},
-    peers=dict.fromkeys(("npu", "cuda", "cpu"), PEERS),
+    peers={"npu": PEERS | {peers.LIGHTNING_INDEXER: _lightning}, "cuda": PEERS, "cpu": PEERS},
 )

@@ -16,7 +16,7 @@ Call = Callable[[], Any]
 
 
 class UnsuitedError(ValueError):
-    """A form can't take these inputs. It is the only reason for which one of ours may be skipped."""
+    """A form can't take these inputs, or a rival is absent. There is no other reason to skip one of ours."""
 
 
 class Inputs(ABC):
@@ -61,7 +61,8 @@ class Suite(NamedTuple):
 
     # For a shape, a workload's selection, whether that is to be scattered, and a device.
     make_inputs: Callable[[Shape, Blocks, bool, torch.device], Inputs]
-    # By the form's name, a function of the backend and the inputs. A rival backend is timed on the last.
+    # By the form's name, a function of the backend and the inputs. A rival backend is timed on the last, or on the
+    # first if it doesn't serve them all.
     ours: Mapping[str, Callable[[str, Any], Call]]
     # By device type and name. One that isn't installed raises ImportError, and one that refuses raises ValueError.
     peers: Mapping[str, Mapping[str, Callable[[Any], Call]]]

@@ -53,6 +53,20 @@ def request_rows(requests: Sequence[Request]) -> tuple[Tensor, Tensor]:
     return torch.cat(request_ids), torch.cat(positions)
 
 
+def runs(request_ids: Tensor, row_positions: Tensor) -> list[tuple[slice, int, int]]:
+    """Each run of consecutive positions: its rows, its request, and the request's length at its end."""
+    requests, positions = request_ids.tolist(), row_positions.tolist()
+    starts = [
+        row
+        for row in range(len(requests))
+        if not row or (requests[row], positions[row]) != (requests[row - 1], positions[row - 1] + 1)
+    ]
+    ends = [*starts[1:], len(requests)]
+    return [
+        (slice(start, end), requests[start], positions[end - 1] + 1) for start, end in zip(starts, ends, strict=True)
+    ]
+
+
 def is_decode(rows: int, requests: int) -> bool:
     """Or verify. SGLang would use the indexer's paged form."""
     return rows <= DRAFT_ROWS * requests
@@ -120,10 +134,11 @@ def fill_batch(
     dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str = "cpu",
     seed: int = 0,
+    pool_step: int = 1,
 ) -> Batch:
-    """Adds random normal Q, K and V."""
+    """Adds random normal Q, K and V. The pool has a multiple of `pool_step` pages."""
     generator = torch.Generator().manual_seed(seed)
     q = torch.randn(len(blocks.indices), heads[0], dim, generator=generator, dtype=dtype)
-    pool = int(blocks.page_table.max()) + 1, page_size, heads[1], dim
+    pool = (int(blocks.page_table.max()) // pool_step + 1) * pool_step, page_size, heads[1], dim
     k, v = (torch.randn(pool, generator=generator, dtype=dtype) for _ in "kv")
     return Batch(*(x.to(device) for x in (q, k, v, *blocks[:4])))

@@ -11,12 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from triton_qsa.autotune.ops import TUNABLE, check_trials
-from triton_qsa.autotune.runner import Runner
+from triton_qsa.autotune.runner import Runner, declined
 from triton_qsa.autotune.search import describe
 from triton_qsa.autotune.tasks import Outcome
 from triton_qsa.autotune.trials import Trial
-from triton_qsa.autotune.tuner import declined
-from triton_qsa.backends import BACKENDS, TRITON, is_rival
+from triton_qsa.backends import BACKENDS, TRITON, is_rival, rivals
 from triton_qsa.cli.info import device_or_interpreter, print_stack, unavailable
 from triton_qsa.cli.shapes import chosen_shapes
 from triton_qsa.core import machine
@@ -85,6 +84,14 @@ def _config_rows(runner: Runner, shape: Shape, full: bool) -> Iterator[Row]:
         yield [*_label(shape), describe(config, default)], fault
 
 
+def _rival_rows(runner: Runner, shape: Shape, device: torch.device, full: bool) -> Iterator[Row]:
+    """For those that "auto" doesn't choose until they have passed."""
+    reasons = unavailable(device, shape)
+    for name in (r.name for r in rivals(shape.op, runner.stack.device_type) if r.needs_pass and not reasons[r.name]):
+        runner.prove(shape, [name], TUNABLE[shape.op].full_trials(shape) if full else ())
+        yield [*_label(shape), f"backend {name}"], runner.journal.fault(shape, name)
+
+
 def _print(titles: list[str], rows: list[Row]) -> None:
     table = Table(*titles, "verdict", box=None)
     for cells, fault in rows:
@@ -107,9 +114,12 @@ def run(options: Namespace) -> int:
         trials += TUNABLE[shapes[0].op].full_trials(shapes[0]) if options.full else ()
         rows = [row for trial in _progress(trials, "Backends") for row in _backend_rows(runner, trial, device)]
         _print(["selection", "heads", "dtype", "rows x width", "backend", "path", "rel. L2"], rows)
-        if runner.stack.device_type != "cpu" and not reasons[TRITON]:
-            more = [row for s in _progress(shapes, "Configurations") for row in _config_rows(runner, s, options.full)]
-            _print(["heads", "dtype", "Triton configuration"], more)
+        more: list[Row] = []
+        for shape in _progress(shapes, "Configurations") if runner.stack.device_type != "cpu" else ():
+            more += () if reasons[TRITON] else _config_rows(runner, shape, options.full)
+            more += _rival_rows(runner, shape, device, options.full)
+        if more:
+            _print(["heads", "dtype", "configuration"], more)
             print(f'backend="auto" may use those that are ok, by the record in {runner.journal.path}.')
             rows += more
 

@@ -106,6 +106,7 @@ class Case(Struct, frozen=True):
     capturing: bool = False
     batch_invariant: bool = False
     row_cause: str | None = None  # Why the Triton backend would send the whole call down its row path.
+    paged_cause: str | None = None  # Why CANN's paged attention op can't take the call as it lies.
 
     @property
     def shape(self) -> Shape:

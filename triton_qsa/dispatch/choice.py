@@ -20,6 +20,7 @@ from triton_qsa.core.op import Case
 from triton_qsa.dispatch import lookup
 from triton_qsa.dispatch.journal import Journal
 from triton_qsa.dispatch.lookup import Suggestion
+from triton_qsa.dispatch.table import Candidate, Result
 
 VARIABLE = "TRITON_QSA_BACKEND"
 
@@ -109,7 +110,7 @@ def choose(case: Case, backend: str, records: Records) -> Decision:
     offered = [suggestion for suggestion in offered if suggestion.backend not in reasons]
     if overtaking := case.row_cause and _before_the_row_path(offered):
         offered.insert(0, overtaking)
-    doubts = [_doubt(records.journal, case, suggestion, wanted(backend) == "auto") for suggestion in offered]
+    doubts = [_doubt(records.journal, case, s.candidate, wanted(backend) == "auto") for s in offered]
     place = doubts.index(None) if None in doubts else 0  # A named backend runs, whatever its record.
     winner = offered[place]
     if winner is overtaking:
@@ -143,7 +144,11 @@ def _unsuitable(backend: Backend, case: Case, records: Records) -> str | None:
     device_type = machine.stack(case.device).device_type
     if case.shape.op in backend.ops and device_type not in backend.device_types:
         return backend.elsewhere.format(device=case.device)
-    return records.problem if backend.name == TRITON and device_type == "npu" else None  # There it needs a pass.
+    if not backend.needs_pass or device_type != "npu":
+        return None
+    if is_rival(backend.name):  # It has one configuration, so its record speaks for every suggestion.
+        return backend.decline(case) or records.problem or _doubt(records.journal, case, backend.name, True)
+    return records.problem
 
 
 def _before_the_row_path(offered: Sequence[Suggestion]) -> Suggestion | None:
@@ -161,12 +166,12 @@ def _path(case: Case, config: object) -> tuple[str | None, str | None]:
     return "row", case.row_cause or ("batch_invariant is set" if case.batch_invariant else "the table chose queries=0")
 
 
-def _doubt(journal: Journal | None, case: Case, suggestion: Suggestion, needs_pass: bool) -> str | None:
+def _doubt(journal: Journal | None, case: Case, candidate: Candidate, needs_pass: bool) -> str | None:
     """A kernel that hangs or faults inside a server can't be caught, so on an NPU it must have passed elsewhere."""
-    shape, candidate = case.shape, suggestion.candidate
+    shape, backend = case.shape, BACKENDS[Result.of(candidate).backend]
     if candidate != TORCH and journal and (fault := journal.fault(shape, candidate)):
         return f"it failed on this stack ({fault})"
-    untried = suggestion.backend == TRITON and not (journal and journal.passed(shape, candidate))
+    untried = backend.needs_pass and not (journal and journal.passed(shape, candidate))
     if untried and needs_pass and machine.stack(case.device).device_type == "npu":
         return f"it hasn't passed on this stack yet. Run `triton-qsa check{shape.check_options}`, then restart"
     return None

@@ -6,13 +6,11 @@ from pkgutil import resolve_name
 
 import pytest
 
-from tests.support import wrap
-
 os.environ["TRITON_INTERPRET"] = "1"  # Before SGLang imports Triton.
 
 from tests.standins import sglang_server
-from triton_qsa.backends.triton import record_paths
-from triton_qsa.integrations.sglang import install, startup, switches
+from triton_qsa.integrations.serving import startup, switches
+from triton_qsa.integrations.sglang import NATIVE, SWAP, install
 
 
 @pytest.fixture
@@ -20,7 +18,7 @@ def plugin(monkeypatch):
     """Runs SGLang's plugin loader with some environment variables, as a new process would."""
     from sglang.srt import plugins
 
-    for name in (switches.SWAP, switches.NATIVE, switches.RECORD):
+    for name in (SWAP, NATIVE, switches.RECORD):
         monkeypatch.delenv(name, raising=False)
     originals = []  # SGLang can't take a hook off.
     for owner, _, name in (
@@ -38,7 +36,7 @@ def plugin(monkeypatch):
         startup._once.cache_clear()
 
     def load(swap=None, backend="triton", **variables):
-        for name, value in {switches.SWAP: swap, "TRITON_QSA_BACKEND": backend, **variables}.items():
+        for name, value in {SWAP: swap, "TRITON_QSA_BACKEND": backend, **variables}.items():
             monkeypatch.delenv(name, raising=False) if value is None else monkeypatch.setenv(name, os.fspath(value))
         plugins.load_plugins()
 
@@ -50,18 +48,3 @@ def plugin(monkeypatch):
 @pytest.fixture(autouse=True)
 def sglangs_npu_calls(monkeypatch):
     return sglang_server.install_sgl_kernel_npu(monkeypatch)
-
-
-@pytest.fixture
-def triton_calls():
-    """For each call of our Triton backend, the flags that say where the tile path served."""
-    with record_paths() as calls:
-        yield calls
-
-
-@pytest.fixture
-def problems(monkeypatch):
-    """What our torch backend is given."""
-    seen = []
-    wrap(monkeypatch, "torch", "attention", lambda run, call, config: seen.append(call) or run(call, config))
-    return seen

@@ -38,6 +38,7 @@ if __name__ == "__main__":
     )
     seeded = torch.Generator().manual_seed(0)
     prompts = [torch.randint(256, (length,), generator=seeded).tolist() for length in (2501, 150)]
+    prompts[0] = prompts[0][: int(sys.argv[3])]
     sampling = {"temperature": 0, "max_new_tokens": 6, "ignore_eos": True}
     answers = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True, logprob_start_len=0)
     Path(sys.argv[2]).write_text(json.dumps([answer["meta_info"] for answer in answers]))

@@ -4,24 +4,15 @@ Our ops and SGLang's kernel are replaced by a function that returns `q`.
 """
 
 import os
-import timeit
 from unittest.mock import patch
 
 import torch
 
+from tests.integrations.timing import best_us, nothing
 from tests.standins.sglang_server import BUDGET, DIM, Server, module
 from triton_qsa.integrations.sglang import hooks
 
 CASES = ("EXTEND", 1), ("EXTEND", 8192), ("DECODE", 1)
-
-
-def nothing(q, *_, **__):
-    return q
-
-
-def best_us(call):
-    count = max(timeit.Timer(call).autorange()[0] // 100, 1)
-    return min(timeit.repeat(call, number=count, repeat=1000 if count > 1 else 10)) / count * 1e6
 
 
 def layer_us(mode, rows, first_layer=False):

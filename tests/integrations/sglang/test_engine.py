@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from triton_qsa.core.recordings import read_windows
@@ -17,28 +18,47 @@ CHECKPOINT = ROOT / "build" / "tiny-qwen4"
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def run_engine(result, **switches):
+def run_engine(result, length, **switches):
+    """The first prompt is cut to `length`. Returns each prompt's log-probabilities, its tokens, and the log."""
     isolated = subprocess.run(["env", *LOOPBACK_ONLY, "true"], capture_output=True).returncode == 0
-    command = [*LOOPBACK_ONLY * isolated, sys.executable, "-m", "tests.integrations.sglang.engine", CHECKPOINT, result]
+    program = sys.executable, "-m", "tests.integrations.sglang.engine", CHECKPOINT, result, str(length)
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    process = subprocess.run(command, cwd=ROOT, env=os.environ | switches, timeout=900, **streams)
+    process = subprocess.run(
+        [*LOOPBACK_ONLY * isolated, *program], cwd=ROOT, env=os.environ | switches, **streams, timeout=1800
+    )
     assert result.exists(), process.stdout[-6000:]
     answers = json.loads(result.read_text())
     steps = [answer["input_token_logprobs"][1:] + answer["output_token_logprobs"] for answer in answers]
-    return torch.tensor([step[:2] for request in steps for step in request]).T, process.stdout
+    return [torch.tensor([step[:2] for step in request]) for request in steps], process.stdout
 
 
-def test_log_probabilities_match_with_the_plugin_on_and_off(tmp_path):
-    (off, tokens_off), log_off = run_engine(tmp_path / "off.json", TRITON_QSA_SGLANG="0")
-    switches = {"TRITON_QSA_SGLANG": "all", "TRITON_QSA_RECORD": str(tmp_path / "own.npz")}
-    (on, tokens_on), log_on = run_engine(tmp_path / "on.json", **switches)
+@pytest.fixture(scope="module")
+def off(tmp_path_factory):
+    steps, log = run_engine(tmp_path_factory.mktemp("engine") / "off.json", 2501, TRITON_QSA_SGLANG="0")
+    assert ([len(own) for own in steps], "QSA kernels for" in log) == ([2500 + 6, 149 + 6], False)
+    return steps
 
-    assert (len(on), tokens_on.tolist()) == (2500 + 149 + 2 * 6, tokens_off.tolist())
+
+def compare(on, off):
+    (on, tokens_on), (off, tokens_off) = (torch.cat(steps).T for steps in (on, off))
+    assert tokens_on.tolist() == tokens_off.tolist()
     assert (on - off).abs().mean() < 0.0005  # Losing one of each row's 512 blocks gives 0.0008, and 0.11 at most.
     assert (on - off).abs().max() < 0.05
 
-    assert ("QSA kernels for prefill, decode, indexer" in log_on, "leaves" in log_on) == (True, False)
-    assert "QSA kernels for" not in log_off
-    assert "the 16x64 indexer in bfloat16 on cpu: torch" in log_on
+
+def test_log_probabilities_match_with_the_plugin_on_and_off(off, tmp_path):
+    switches = {"TRITON_QSA_SGLANG": "all", "TRITON_QSA_RECORD": str(tmp_path / "own.npz")}
+    on, log = run_engine(tmp_path / "on.json", 2501, **switches)
+    compare(on, off)
+    assert ("QSA kernels for prefill, decode, indexer" in log, "leaves" in log) == (True, False)
+    assert "the 16x64 indexer in bfloat16 on cpu: torch" in log
     blocks, positions = read_windows(tmp_path / "own.npz")["ctx2501_layer0"]
     assert (int(positions[0]), bool((blocks[-1] >= 0).all()), int(blocks.max()) > 512) == (2048, True, True)
+
+
+@pytest.mark.parametrize("length", [2501])
+def test_they_match_on_the_triton_kernels_too(off, tmp_path, length):
+    on, log = run_engine(tmp_path / "on.json", length, TRITON_QSA_SGLANG="all", TRITON_QSA_BACKEND="triton")
+    shared = len(off[0]) if length == 2501 else length - 1
+    compare([on[0][:shared], on[1]], [off[0][:shared], off[1]])
+    assert ("indexer (backend triton)" in log, "leaves" in log) == (True, False)

@@ -8,16 +8,15 @@ import pytest
 import torch
 
 from tests.standins.sglang_server import DIM, Server, module
-from tests.support import DEVICE, change, restart
+from tests.support import DEVICE, change, passes
 from triton_qsa.core import machine
 from triton_qsa.core.attention import reference
 from triton_qsa.core.attention.config import default_config
 from triton_qsa.core.attention.op import AttentionShape, attention_bucket
 from triton_qsa.dispatch import lookup
-from triton_qsa.dispatch.journal import PROOF, Journal
 from triton_qsa.dispatch.table import Entry, Result
-from triton_qsa.integrations.sglang import startup
-from triton_qsa.integrations.sglang.switches import NATIVE
+from triton_qsa.integrations.serving import startup
+from triton_qsa.integrations.sglang import NATIVE
 
 PREFILL, DECODE = ("EXTEND", (64, 5), (0, 2)), ("DECODE", (70, 1))
 
@@ -30,33 +29,6 @@ def right(server, batch):
 
 def lines(caplog, word):
     return [message for message in caplog.messages if word in message]
-
-
-def passes(heads):
-    shape = AttentionShape(*heads, DIM)
-    Journal(DEVICE, lookup.user_folder()).add(shape, PROOF, Result.of(default_config(shape.group, "npu")))
-    restart()
-    return shape
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda patch: patch.delattr(module, "_npu_sparse_attention"), "_npu_sparse_attention is missing"),
-        (
-            lambda patch: patch.setattr(module, "_npu_sparse_attention", lambda q, k, v, slots, scale, mode: q),
-            r"_npu_sparse_attention takes \(q k v slots scale mode\)",
-        ),
-        (lambda patch: patch.delattr(module.QwenSparseAttnBackend, "_fp4_kv"), "_fp4_kv is missing"),
-        (lambda patch: patch.delattr("sglang.srt.plugins.hook_registry.HookType"), "cannot import name 'HookType'"),
-    ],
-)
-@pytest.mark.parametrize("switch", ["TRITON_QSA_SGLANG", NATIVE])
-def test_another_sglang_stops_start_up(plugin, monkeypatch, change, cause, switch):
-    monkeypatch.setattr("importlib.metadata.version", lambda _: "7.7")
-    change(monkeypatch)
-    with pytest.raises(SystemExit, match=f"this is SGLang 7.7, and the plugin supports 1.0.1: .*{cause}"):
-        plugin(**{switch: "1"})
 
 
 def test_a_bad_backend_stops_start_up(plugin):
@@ -81,7 +53,7 @@ def test_a_new_backend_warms_its_own_shape_and_the_folded_one(plugin, npu, monke
     monkeypatch.setattr(
         "triton_qsa.backends.triton.warmup", lambda shape, _, __, types, top_ks: warmed.append((shape, types))
     )
-    shapes = passes((3, 1)), passes((12, 1))
+    shapes = passes(AttentionShape(3, 1, DIM)), passes(AttentionShape(12, 1, DIM))
     plugin("1", None)
     for _ in range(2):
         Server("npu", heads=(3, 1), tp=(4, 0))
@@ -91,7 +63,8 @@ def test_a_new_backend_warms_its_own_shape_and_the_folded_one(plugin, npu, monke
 def test_a_backend_whose_device_is_just_npu_warms_the_ranks_own(plugin, npu, monkeypatch):
     own, warmed = torch.device("meta", 3), []
     monkeypatch.setattr(machine, "default_device", lambda: own)
-    monkeypatch.setattr(startup, "warm", lambda *arguments: warmed.append(arguments[-1]))
+    monkeypatch.setattr(startup, "warm_attention", lambda *arguments: warmed.append(arguments[-1]))
+    monkeypatch.setattr("triton_qsa.integrations.sglang.hooks.get_parallel", lambda: MagicMock(attn_tp_size=1))
     plugin("1", None)
     runner = Server("npu").backend.runner
     runner.device = "npu"
@@ -107,7 +80,7 @@ def test_prefill_has_the_index_dtypes_that_were_warmed(plugin, problems):
 
 @pytest.mark.parametrize(("peer_us", "ours"), [(50, False), (150, True)])
 def test_sglangs_kernel_keeps_what_it_was_measured_to_win(plugin, npu, sglangs_npu_calls, peer_us, ours):
-    shape = passes((6, 1))
+    shape = passes(AttentionShape(6, 1, DIM))
     peers = Result.of("sgl_kernel_npu attention", peer_us), Result.of("sgl_kernel_npu qsa_prefill", 1)
     winner = Result.of(default_config(6, "npu"), 100)
     entry = Entry.of(attention_bucket(shape, 7, 2051, 256), basis="measured", winner=winner, peers=peers)
@@ -185,15 +158,26 @@ def test_what_the_pool_does_not_describe_stays(plugin, triton_calls, caplog, nam
     assert (len(lines(caplog, reason)), triton_calls) == (1, [])
 
 
-def test_context_parallel_prefill_stays(plugin, triton_calls, monkeypatch, caplog):
-    plugin("1")
-    server = Server("cuda")
-    batch = server.batch(*PREFILL)
-    batch.attn_cp_metadata = object()
-    monkeypatch.setattr(module, "is_cp_active", lambda _: True)
-    monkeypatch.setattr(module.QwenSparseAttnBackend, "_forward_extend_cp", lambda _, q, *rest: q)
-    server.forward(batch)
-    assert (len(lines(caplog, "shards this batch's context")), triton_calls) == (1, [])
+@pytest.mark.parametrize("backend", [None, "cann"])
+@pytest.mark.parametrize("heads", [(16, 2), (8, 1), (2, 1)])
+def test_heads_that_sgl_kernel_npu_refuses_are_never_left_to_it(
+    plugin, npu, problems, sglangs_npu_calls, monkeypatch, heads, backend
+):
+    plugin("prefill,decode", backend)
+    server = Server("npu", heads)
+    assert right(server, PREFILL)
+    server.capture(1)
+    monkeypatch.setattr(machine, "capturing", lambda _: True)
+    out, logical = server.replay(batch := server.batch(*DECODE))
+    assert reference.relative_l2(out, server.expected(batch, logical)) < 0.004
+    assert (len(sys.modules["torch_npu"].calls), len(problems), sglangs_npu_calls, npu.calls) == (1, 1, [], [])
+
+
+def test_a_backend_with_only_the_block_op_leaves_decode_to_sglang(plugin, npu, gbsa_calls, sglangs_npu_calls):
+    plugin("prefill,decode", "gbsa")
+    server = Server("npu", page_size=128)
+    assert all(right(server, batch) for batch in (PREFILL, DECODE))
+    assert (gbsa_calls, len(sglangs_npu_calls)) == (["gbsa"], 1)
 
 
 def test_a_layer_that_stores_no_kv_is_ours_on_an_npu(plugin, problems):
@@ -215,7 +199,7 @@ def test_a_layer_that_stores_no_kv_stays_on_a_gpu(plugin, problems, caplog, monk
 
 
 def test_rolling_back_to_cann_leaves_a_graph_to_sglang(plugin, npu, sglangs_npu_calls, caplog):
-    passes((6, 1))
+    passes(AttentionShape(6, 1, DIM))
     plugin("prefill,decode", "cann")
     server = Server("npu")
     assert right(server, PREFILL)

@@ -11,8 +11,7 @@ from triton_qsa.backends.torch import attend
 from triton_qsa.cli import main
 from triton_qsa.core.files import lock
 from triton_qsa.core.recordings import read_windows
-from triton_qsa.integrations.sglang import recorder
-from triton_qsa.integrations.sglang.layouts import Paging
+from triton_qsa.integrations.serving import recorder
 
 
 def prefill(server, *requests, layers=1, **changes):
@@ -114,8 +113,7 @@ def test_a_file_damaged_while_serving_fails_no_request_and_is_left_as_it_is(star
 
 
 def offer(path, blocks):
-    paging = Paging(torch.zeros(1, 2, dtype=torch.int32), torch.zeros(16, dtype=torch.int32), torch.arange(100, 116))
-    recorder.Recorder(path).offer(blocks, paging, 64, 0)
+    recorder.Recorder(path).offer(blocks, torch.zeros(16, dtype=torch.int32), torch.arange(100, 116), 128, 0)
 
 
 def test_a_failure_on_the_device_fails_no_request(tmp_path, monkeypatch, caplog):

@@ -18,6 +18,7 @@ from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.contenders import contenders
 from triton_qsa.bench.measure import measure
 from triton_qsa.cli import main
+from triton_qsa.core import peers
 
 
 @pytest.fixture
@@ -55,7 +56,8 @@ def test_bench_times_each_contender_and_the_plan(results, sgl_kernel_npu, tmp_pa
     assert main(["bench", "--heads", "6,1", "--indexer", "4,64", "--runs", "1", *files]) == 0
     records = {record["contender"]: record for record in json.loads((tmp_path / "out.json").read_text())["records"]}
     skipped = {name for name, record in records.items() if "skipped" in record}
-    assert skipped == {"SGLang indexer", "sgl_kernel_npu qsa_prefill"}
+    absent = {"SGLang indexer", "CANN GBSA", peers.SGL_FLASH_NEXT, *peers.OF_VLLM}
+    assert skipped == {"sgl_kernel_npu qsa_prefill", *absent}
     assert {*records} == {*contenders("attention", "npu"), *contenders("indexer", "npu")}
     assert "planning_us" in records["triton block op"]
 

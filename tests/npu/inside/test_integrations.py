@@ -6,8 +6,8 @@ import torch
 
 from tests.npu.inside.calls import SECOND
 from triton_qsa.core.recordings import read_windows
+from triton_qsa.integrations.serving.recorder import Recorder
 from triton_qsa.integrations.sglang import layouts
-from triton_qsa.integrations.sglang.recorder import Recorder
 
 
 def test_sglangs_tensors_become_the_block_ops_with_no_sync_after_the_first_pass(runtime, tmp_path):
@@ -22,6 +22,6 @@ def test_sglangs_tensors_become_the_block_ops_with_no_sync_after_the_first_pass(
     assert not runtime.synchronized
     assert (paging.page_table.tolist(), blocks.tolist()) == ([[1, 2]], [[2]] * 20)
 
-    Recorder(tmp_path / "own.npz").offer(blocks, paging, 64, 0)
+    Recorder(tmp_path / "own.npz").offer(blocks, *paging[1:], 128, 0)
     ((recorded, positions),) = read_windows(tmp_path / "own.npz").values()
     assert (recorded.tolist(), positions.tolist()) == ([[2]] * 18, list(range(102, 120)))

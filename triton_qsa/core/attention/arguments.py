@@ -7,7 +7,7 @@ from torch import Tensor
 
 from triton_qsa.core import machine
 from triton_qsa.core.attention.op import AttentionShape, attention_bucket
-from triton_qsa.core.attention.paths import row_cause
+from triton_qsa.core.attention.paths import paged_cause, row_cause
 from triton_qsa.core.op import Case
 from triton_qsa.core.sizes import BLOCK_SIZE, MAX_INDEX
 
@@ -41,12 +41,16 @@ class Blocks(NamedTuple):
 
     def slots(self, rows: slice, page_size: int, pages: int) -> Tensor:
         """As `TokenSlots.slots`: the tokens of each row's complete blocks, then its causal tail."""
+        return self.first_slots(rows, page_size, pages, self.block_size)
+
+    def first_slots(self, rows: slice, page_size: int, pages: int, count: int) -> Tensor:
+        """The same for only the first `count` tokens of each block, and of the tail."""
         blocks, size = self.indices[rows].long(), self.block_size
         request = self.request_ids[rows, None].long()
         length = torch.where(request < 0, 0, self.positions[rows, None].long().clamp(-1, MAX_INDEX) + 1)
         complete = length // size
         blocks = torch.cat([torch.where(blocks < complete, blocks.clamp(min=-1), -1), complete], dim=1)
-        tokens = (blocks[:, :, None] * size + torch.arange(size, device=blocks.device)).flatten(1)[:, :-1]
+        tokens = (blocks[:, :, None] * size + torch.arange(count, device=blocks.device)).flatten(1)[:, : self.width]
 
         requests, table_width = self.page_table.shape
         logical = tokens // page_size
@@ -120,4 +124,5 @@ def describe(
     bucket = attention_bucket(shape, rows, width, None if page_table is None else page_table.shape[1] * pool[1])
     dense_dim = k_cache.stride()[-1] == v_cache.stride()[-1] == 1
     cause = row_cause(k_cache, v_cache, q_heads // pool[-2], width, None if page_table is None else block_size, scale)
-    return Case(device, bucket, width, dense_dim, machine.capturing(device), batch_invariant, cause)
+    unpaged = None if page_table is None else paged_cause(k_cache, v_cache, block_size, scale)
+    return Case(device, bucket, width, dense_dim, machine.capturing(device), batch_invariant, cause, unpaged)

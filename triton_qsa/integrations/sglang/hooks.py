@@ -6,7 +6,8 @@ layer's call, and the hooks inside that call replace only the step from logical 
     _forward_extend, _forward_decode        forward
       _logical_to_physical                  physical_slots, which in prefill gives logical blocks instead
       the NPU's or the CPU's attention      attention
-      a CUDA prefill kernel                 cuda_prefill
+      _forward_extend_cp                    zigzag, which notes that the prefill is context-parallel
+      a CUDA prefill kernel                 cuda_prefill. Context-parallel prefill calls one on any device
 """
 
 from collections.abc import Callable
@@ -18,14 +19,19 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
+from triton_qsa.backends import BACKENDS
 from triton_qsa.core import machine
 from triton_qsa.core.attention.arguments import describe
-from triton_qsa.dispatch import choice
-from triton_qsa.integrations.sglang import layouts, policy, startup
-from triton_qsa.integrations.sglang.recorder import Recorder
-from triton_qsa.integrations.sglang.switches import Switches
+from triton_qsa.core.attention.op import rank_heads
+from triton_qsa.core.op import Case
+from triton_qsa.integrations.serving import startup
+from triton_qsa.integrations.serving.recorder import Recorder
+from triton_qsa.integrations.serving.switches import Switches
+from triton_qsa.integrations.sglang import layouts
+from triton_qsa.integrations.sglang.policy import NATIVE_BACKEND, SGLANG, sglang_takes, unservable
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
 Original = Callable[..., Tensor]
@@ -40,11 +46,12 @@ class Forward:
     batch: Any
     logical_indices: Tensor
     part: str
-    backend: str
+    native: bool  # Whether only SGLang's switch for native prefill asks for it.
     batch_invariant: bool
     stores_kv: bool
     own_rows: slice | None = None  # Under tensor parallelism, a rank gets some of the rows.
     build_slots: Callable[[], Tensor] | None = None  # Set while SGLang holds blocks in their place.
+    zigzag: bool = False
     reached: bool = False
 
 
@@ -54,7 +61,7 @@ class Pass(NamedTuple):
     metadata: Any
     sizes: tuple[Any, ...]
     paging: layouts.Paging | None
-    ours: bool
+    backend: str | None
 
 
 _forward: ContextVar[Forward | None] = ContextVar("forward", default=None)
@@ -65,9 +72,9 @@ def _current() -> Forward | None:
 
 
 @torch.compiler.disable  # Dynamo can't trace dispatch, whose caches it ignores.
-def _swapped(call: Callable[[], Tensor], forward: Forward, q: Tensor) -> Tensor:
-    if reason := policy.unservable(forward.sglang, forward.layer, forward.batch, q):
-        policy.stays("attention", reason)
+def _swapped(call: Callable[[], Tensor], forward: Forward) -> Tensor:
+    if reason := unservable(forward.sglang, forward.layer):
+        SGLANG.stays("attention", reason)
         return call()
     token = _forward.set(forward)
     try:
@@ -77,23 +84,40 @@ def _swapped(call: Callable[[], Tensor], forward: Forward, q: Tensor) -> Tensor:
     if forward.build_slots:
         raise RuntimeError("this SGLang passes its slots to a kernel that triton-qsa's plugin doesn't know")
     if not forward.reached:
-        policy.stays(forward.part, "it took a path that the plugin doesn't swap, as decode does on a GPU")
+        SGLANG.stays(forward.part, "it took a path that the plugin doesn't swap, as decode does on a GPU")
     return out
 
 
+def _backend_for(forward: Forward, case: Case, q: Tensor, k_cache: Tensor) -> str | None:
+    if not forward.native:  # SGLang would run each of q's fragments on its own.
+        return SGLANG.backend_for(
+            case, forward.part, able=sglang_takes(q, k_cache, forward.zigzag), as_timed=q.ndim == 3
+        )
+    if reason := BACKENDS[NATIVE_BACKEND].decline(case):
+        SGLANG.stays(f"some prefill with {case.shape}", reason)
+    return None if reason else NATIVE_BACKEND
+
+
 class Hooks:
-    def __init__(self, switches: Switches) -> None:
-        choice.wanted("auto")  # A bad setting stops the server now.
-        self._switches = switches
+    def __init__(self, switches: Switches, native_prefill: bool) -> None:
+        self._switches, self._native_prefill = switches, native_prefill and "prefill" not in switches.parts
         self._recorder = switches.record and Recorder(switches.record)
         self._last_pass: Pass | None = None
 
     def start(self, original: Callable[..., None], sglang: Any, runner: Any = None) -> None:
+        """SGLang creates its attention backend before any graph capture or request."""
         original(sglang, runner)
         device = machine.default_device() if sglang.device not in (None, "cpu") else torch.device("cpu")
-        startup.announce(self._switches, device)
-        if sglang.qsa_profile and machine.stack(device).device_type != "cpu":
-            startup.warm(self._switches, runner.model_config, sglang.qsa_profile, device)
+        native = [f"plain EXTEND (backend {NATIVE_BACKEND})"] * self._native_prefill
+        startup.announce(SGLANG, self._switches.parts, device, *native)
+        if not (profile := sglang.qsa_profile) or machine.stack(device).device_type == "cpu":
+            return
+        if self._switches.attention:
+            model, ranks = runner.model_config, get_parallel().attn_tp_size
+            for heads in rank_heads(model.num_attention_heads, model.get_total_num_kv_heads(), ranks):
+                startup.warm_attention(heads, model.head_dim, model.dtype, device)
+        if "indexer" in self._switches.parts:
+            startup.warm_indexer(profile.n_heads, profile.head_dim, profile.block_topk, device)
 
     def forward(
         self,
@@ -111,10 +135,16 @@ class Hooks:
         mode, invariant = forward_batch.forward_mode, is_batch_invariant_mode_enabled()
         part = "prefill" if mode.is_extend_or_draft_extend_or_mixed() else "decode"
         call = partial(original, sglang, q, k, v, layer, forward_batch, save_kv_cache, topk_indices, **kwargs)
-        if not (backend := policy.backend_for(self._switches, part, mode, invariant)):
+        ours = self._switches.swaps(part, invariant)
+        if not (ours or (self._native_prefill and mode.name == "EXTEND")):
             return call()
-        forward = Forward(sglang, layer, forward_batch, topk_indices, part, backend, invariant, save_kv_cache)
-        return _swapped(call, forward, q)
+        forward = Forward(sglang, layer, forward_batch, topk_indices, part, not ours, invariant, save_kv_cache)
+        return _swapped(call, forward)
+
+    def zigzag(self, original: Original, *args: Any, **kwargs: Any) -> Tensor:
+        if forward := _current():
+            forward.zigzag = True
+        return original(*args, **kwargs)
 
     def physical_slots(
         self, original: Original, logical_indices: Tensor, metadata: Any, row_slice: slice | None = None
@@ -148,10 +178,10 @@ class Hooks:
     def cuda_prefill(self, original: Original, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if (forward := _current()) and not forward.stores_kv:  # Elsewhere SGLang reads the pool all the same.
             forward.reached = True
-            policy.stays("attention", "the new K and V aren't in the pool")
+            SGLANG.stays("attention", "the new K and V aren't in the pool")
         elif forward:
             pool = forward.sglang.token_to_kv_pool.layer_router.read(forward.layer.layer_id)
-            blocks = layouts.blocks(forward.logical_indices)
+            blocks = layouts.blocks(forward.logical_indices[: len(q)])
             out = self._attend(forward, q, pool.key(), pool.value(), blocks, True, forward.layer.scaling)
             if out is not None:
                 return out
@@ -162,11 +192,9 @@ class Hooks:
     ) -> Tensor | None:
         """Returns None to leave the call to SGLang."""
         forward.reached = True
-        if k.dtype != q.dtype:
-            policy.stays("attention", f"the KV cache is {k.dtype}, and the queries are {q.dtype}")
+        if not SGLANG.can_attend(q, k):
             return None
-        if fragments := q.ndim == 4 and len(q):
-            q = layouts.fold(q, k.shape[-2])
+        own_q = layouts.fold(q, k)
         if are_blocks:
             size = layouts.page_size(forward.sglang.token_to_kv_pool)
             k, v = layouts.pages(k, size), layouts.pages(v, size)
@@ -176,19 +204,22 @@ class Hooks:
         sizes = q.shape, k.shape, indices.shape, invariant, machine.capturing(q.device)
         shared = self._last_pass
         if not (shared and shared.metadata is metadata and shared.sizes == sizes):
-            paging = layouts.paging(metadata, forward.batch, size, forward.own_rows, len(q)) if are_blocks else None
+            paging = None
+            if forward.zigzag:
+                paging = layouts.zigzag_paging(metadata, forward.batch, size, len(q))
+            elif are_blocks:
+                paging = layouts.paging(metadata, forward.batch, size, forward.own_rows, len(own_q))
             width, page_table = forward.logical_indices.shape[1], paging.page_table if paging else None
-            case = describe(q, k, v, width, page_table, invariant, scale=scale or None)
+            case = describe(own_q, k, v, width, page_table, invariant, scale=scale or None)
             if metadata.is_cuda_graph:  # Whoever serves a capture must serve its warm-up too.
                 case = replace(case, capturing=True)
-            ours = policy.takes(case, forward.part, forward.backend, bool(fragments))
-            shared = self._last_pass = Pass(metadata, sizes, paging, ours)
+            shared = self._last_pass = Pass(metadata, sizes, paging, _backend_for(forward, case, q, k))
 
         if self._recorder and shared.paging and forward.batch.rids:  # A graph's dummy batch has no requests.
-            self._recorder.offer(indices, shared.paging, size, forward.layer.layer_id)
-        if not shared.ours:
+            table, requests, positions = shared.paging
+            self._recorder.offer(indices, requests, positions, table.shape[1] * size, forward.layer.layer_id)
+        if not shared.backend:
             return None
         op: Any = block_sparse_attention if are_blocks else sparse_attention
-        arguments = q, k, v, indices, *(shared.paging or ()), scale or None
-        out = op(*arguments, backend=forward.backend, batch_invariant=invariant)
-        return layouts.unfold(out, k.shape[-2], fragments) if fragments else out
+        arguments = own_q, k, v, indices, *(shared.paging or ()), scale or None
+        return layouts.unfold(op(*arguments, backend=shared.backend, batch_invariant=invariant), q, k)

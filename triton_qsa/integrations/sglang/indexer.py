@@ -9,20 +9,14 @@ from sglang.srt.layers.attention.qsa.kernel import expand_qsa_block_indices
 from torch import Tensor
 
 from triton_qsa.core.indexer.arguments import IndexerCall
-from triton_qsa.integrations.sglang import policy
-from triton_qsa.ops.checks import FLOATS
+from triton_qsa.integrations.sglang.policy import SGLANG
 from triton_qsa.ops.select import select_blocks, select_paged_blocks
 
 
-def _takes(q: Tensor, keys: Tensor, table: Tensor | None, per_row: Tensor, top_k: int) -> bool:
-    if is_batch_invariant_mode_enabled():
-        policy.stays("the selection", "in batch-invariant mode, who serves must not depend on the batch's size")
-    elif q.dtype not in FLOATS or keys.dtype != q.dtype:
-        policy.stays("the selection", f"the index keys are {keys.dtype}, and the queries are {q.dtype}")
-    else:
-        case = IndexerCall(q, keys.squeeze(-2), table, per_row, per_row, top_k).case()
-        return policy.takes(case, "selection", "auto", folded=False)
-    return False
+def _backend(q: Tensor, keys: Tensor, table: Tensor | None, per_row: Tensor, top_k: int) -> str | None:
+    if not (len(q) and SGLANG.can_select(q, keys, is_batch_invariant_mode_enabled())):
+        return None
+    return SGLANG.backend_for(IndexerCall(q, keys.squeeze(-2), table, per_row, per_row, top_k).case(), "selection")
 
 
 def _expanded(indexer: Any, blocks: Tensor, positions: Tensor, lengths: Tensor) -> Any:
@@ -44,9 +38,9 @@ def select_prefill(
     defer_expansion: bool = False,
 ) -> Any:
     scoring, rows = (q, compressed_keys, row_starts, row_ends), (query_positions, sequence_lengths_for_rows)
-    if not (len(q) and _takes(q, compressed_keys, None, row_starts, indexer.block_topk)):
+    if not (backend := _backend(q, compressed_keys, None, row_starts, indexer.block_topk)):
         return original(indexer, *scoring, *rows, max_row_keys, defer_expansion=defer_expansion)
-    blocks = select_blocks(q, compressed_keys, row_starts.int(), row_ends.int(), indexer.block_topk)
+    blocks = select_blocks(q, compressed_keys, row_starts.int(), row_ends.int(), indexer.block_topk, backend=backend)
     return blocks if defer_expansion else _expanded(indexer, blocks, *rows)
 
 
@@ -67,11 +61,11 @@ def select_decode(
     paged, rows = (compressed_cache, compressed_page_table, compressed_lengths), (query_positions, sequence_lengths)
     # SGLang pads the heads for its own kernel, and gives each draft row a line of the table. The last one's is whole.
     heads, table = q[:, : indexer.index_n_heads], compressed_page_table[rows_per_request - 1 :: rows_per_request]
-    if not (len(q) and _takes(heads, compressed_cache, table, compressed_lengths, indexer.block_topk)):
+    if not (backend := _backend(heads, compressed_cache, table, compressed_lengths, indexer.block_topk)):
         return original(indexer, q, *paged, max_model_len, *rows, defer_expansion, rows_per_request)
     requests = torch.arange(len(q), dtype=torch.int32, device=q.device)
     requests = requests // rows_per_request if rows_per_request > 1 else requests
     blocks = select_paged_blocks(
-        heads, compressed_cache, table.int(), requests, compressed_lengths.int(), indexer.block_topk
+        heads, compressed_cache, table.int(), requests, compressed_lengths.int(), indexer.block_topk, backend=backend
     )
     return blocks if defer_expansion else _expanded(indexer, blocks, *rows)

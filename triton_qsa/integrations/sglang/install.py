@@ -1,11 +1,13 @@
-"""Registers the hooks, once each target is known to be what they were written for."""
+"""Registers the hooks whose targets are what they were written for."""
 
-import inspect
-from importlib import metadata
-from pkgutil import resolve_name
+import logging
+from importlib import import_module, metadata
+from typing import Any
 
-from triton_qsa.integrations.sglang import policy
-from triton_qsa.integrations.sglang.switches import Switches
+from triton_qsa.core.log import log_once
+from triton_qsa.integrations.serving.startup import Targets, mismatch
+from triton_qsa.integrations.serving.switches import Switches
+from triton_qsa.integrations.sglang.policy import SGLANG
 
 SUPPORTED = "1.0.1"
 PACKAGE = "sglang.srt.layers.attention"
@@ -14,24 +16,29 @@ BACKEND = "qwen_sparse_attn_backend.QwenSparseAttnBackend"
 _FORWARD = "self q k v layer forward_batch save_kv_cache topk_indices kwargs"
 _ATTENTION = "q k_cache v_cache token_slots softmax_scale"
 
-# Target: the method of `Hooks` that wraps it, if any, and its parameters.
-TARGETS = {
+# For `BasicHooks`, `Hooks` and the functions of `indexer`.
+BASIC_TARGETS: Targets = {"qwen_sparse_attn_backend._npu_sparse_attention": ("attention", _ATTENTION)}
+TARGETS: Targets = {
+    **BASIC_TARGETS,
     f"{BACKEND}.__init__": ("start", "self runner"),
     f"{BACKEND}._forward_extend": ("forward", _FORWARD),
     f"{BACKEND}._forward_decode": ("forward", _FORWARD),
     f"{BACKEND}._logical_to_physical": ("physical_slots", "logical_indices metadata row_slice"),
     f"{BACKEND}._resolve_metadata": (None, "self forward_batch"),
     f"{BACKEND}._fp4_kv": (None, "self layer_id"),
-    "qwen_sparse_attn_backend._npu_sparse_attention": ("attention", _ATTENTION),
+    f"{BACKEND}._forward_extend_cp": ("zigzag", "self q k v layer forward_batch topk_indices save_kv_cache"),
     "qsa.kernel.qsa_sparse_attention": ("attention", _ATTENTION),
     "qsa.sparse_attn.sparse_gqa_fwd_interface_triton": ("cuda_prefill", "q k v max_seqlen_k indices cu_seqlens scale"),
     "qsa.sparse_attn.sparse_gqa_paged_prefill_triton": (
         "cuda_prefill",
         "q k_cache v_cache slot_table indices cu_q kv_lens scale max_q",
     ),
+    "qsa.sparse_attn.sparse_gqa_fwd_interface_triton_ck": (
+        "cuda_prefill",
+        "q k v indices cu_q cu_k kv_lens scale max_q",
+    ),
 }
-# Likewise, for the functions of `indexer`.
-INDEXER_TARGETS = {
+INDEXER_TARGETS: Targets = {
     "qsa.qsa_indexer.QSAIndexer.select_prefill_tokens": (
         "select_prefill",
         "self q compressed_keys row_starts row_ends query_positions sequence_lengths_for_rows max_row_keys "
@@ -49,30 +56,42 @@ INDEXER_TARGETS = {
 }
 
 
-def _mismatch(target: str, expected: str) -> str | None:
-    try:
-        found = " ".join(inspect.signature(resolve_name(target)).parameters)
-    except (AttributeError, ImportError) as error:
-        return f"{target} is missing ({error})"
-    return None if found == expected else f"{target} takes ({found}), and not ({expected})"
-
-
-def install(switches: Switches) -> None:
+def install(switches: Switches, native_prefill: bool) -> None:
+    """It raises only if nothing that was asked for can be swapped."""
     versions = f"this is SGLang {metadata.version('sglang')}, and the plugin supports {SUPPORTED}"
-    switches = switches._replace(parts=policy.swapped_parts(switches))
-    indexer_targets = INDEXER_TARGETS if "indexer" in switches.parts else {}
-    for target, (_, parameters) in (TARGETS | indexer_targets).items():
-        if fault := _mismatch(f"{PACKAGE}.{target}", parameters):
-            raise RuntimeError(f"{versions}: {fault}")
-    try:
-        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+    switches = SGLANG.swapped(switches)
+    rich, basic, selection = (mismatch(PACKAGE, targets) for targets in (TARGETS, BASIC_TARGETS, INDEXER_TARGETS))
+    faults = {part: selection if part == "indexer" else rich and basic for part in switches.parts}
+    if native_prefill and "prefill" not in faults:
+        faults["plain EXTEND"] = rich
+    if faults and all(faults.values()):
+        raise RuntimeError(f"{versions}: {next(iter(faults.values()))}")
+    for part, fault in faults.items():
+        if fault:
+            SGLANG.stays(f"the {part}" if part == "indexer" else part, f"{versions}: {fault}")
+    switches = switches._replace(parts=tuple(part for part in switches.parts if not faults[part]))
 
-        from triton_qsa.integrations.sglang import indexer
-        from triton_qsa.integrations.sglang.hooks import Hooks
+    try:
+        if not rich:
+            _register(TARGETS, _ours("hooks").Hooks(switches, native_prefill))
+        elif switches.attention:
+            _register(BASIC_TARGETS, _ours("basic").BasicHooks(switches))
+            alone = "triton-qsa wraps _npu_sparse_attention alone, so it serves every forward mode and records nothing"
+            log_once(logging.WARNING, f"{alone}: {versions}: {rich}")
+        if "indexer" in switches.parts:
+            _register(INDEXER_TARGETS, _ours("indexer"))
     except ImportError as error:
         raise RuntimeError(f"{versions}: {error}") from error
 
-    for hooks, targets in (Hooks(switches), TARGETS), (indexer, indexer_targets):
-        for target, (name, _) in targets.items():
-            if name:
-                HookRegistry.register(f"{PACKAGE}.{target}", getattr(hooks, name), HookType.AROUND)
+
+def _ours(module: str) -> Any:
+    """Each imports only what it needs of SGLang."""
+    return import_module(f"{__package__}.{module}")
+
+
+def _register(targets: Targets, hooks: Any) -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    for target, (name, _) in targets.items():
+        if name:
+            HookRegistry.register(f"{PACKAGE}.{target}", getattr(hooks, name), HookType.AROUND)

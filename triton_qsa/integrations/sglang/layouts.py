@@ -19,7 +19,7 @@ class Paging(NamedTuple):
 
 
 def page_size(pool: Any) -> int:
-    """The tile path needs a power of two, and a page of the pool is a run of such pages."""
+    """A power of two, which the kernels divide by fastest. A page of the pool is a run of such pages."""
     return int(pool.page_size & -pool.page_size)
 
 
@@ -29,7 +29,19 @@ def paging(metadata: Any, batch: Any, size: int, own_rows: slice | None, rows: i
     per_row = [request_ids, batch.positions.flatten()[: request_ids.shape[0]].long()]
     if own_rows or request_ids.shape[0] != rows:
         per_row = [pad(own, (0, rows - len(own)), value=-1) for own in (x[own_rows or slice(None)] for x in per_row)]
-    return Paging(_divide(metadata.token_slot_table[:, ::size], size), *per_row)
+    return Paging(_page_table(metadata, size), *per_row)
+
+
+def zigzag_paging(metadata: Any, batch: Any, size: int, rows: int) -> Paging:
+    """Under context parallelism, a rank has an early run of each request's rows, and then a late run of each."""
+    runs = batch.attn_cp_metadata
+    ends, row = runs.cu_seqlens_q_combined_tensor[1:], torch.arange(rows, device=runs.kv_len_combined_tensor.device)
+    run = (row[:, None] >= ends).sum(1)
+    return Paging(_page_table(metadata, size), (run % runs.bs).int(), row + (runs.kv_len_combined_tensor - ends)[run])
+
+
+def _page_table(metadata: Any, size: int) -> Tensor:
+    return _divide(metadata.token_slot_table[:, ::size], size)
 
 
 def blocks(logical_indices: Tensor) -> Tensor:
@@ -57,11 +69,14 @@ def pages(cache: Tensor, size: int) -> Tensor:
     return cache.view(-1, size, shape[-2], shape[-1])
 
 
-def fold(q: Tensor, kv_heads: int) -> Tensor:
+def fold(q: Tensor, k_cache: Tensor) -> Tensor:
     """[fragments, rows, heads, dim] as [rows, fragments * heads, dim], so that the fragments share one gather."""
-    return q.unflatten(2, (kv_heads, -1)).permute(1, 2, 0, 3, 4).flatten(1, 3)
+    return q if q.ndim == 3 else q.unflatten(2, (k_cache.shape[-2], -1)).permute(1, 2, 0, 3, 4).flatten(1, 3)
 
 
-def unfold(out: Tensor, kv_heads: int, fragments: int) -> Tensor:
-    """The result as [fragments * rows, heads, dim]."""
-    return out.unflatten(1, (kv_heads, fragments, -1)).permute(2, 0, 1, 3, 4).flatten(2, 3).flatten(0, 1).contiguous()
+def unfold(out: Tensor, q: Tensor, k_cache: Tensor) -> Tensor:
+    """The result of a `q` that had fragments, as [fragments * rows, heads, dim]."""
+    if q.ndim == 3:
+        return out
+    out = out.unflatten(1, (k_cache.shape[-2], len(q), -1))
+    return out.permute(2, 0, 1, 3, 4).flatten(2, 3).flatten(0, 1).contiguous()

@@ -25,7 +25,7 @@ def heads_left(done: tl.tensor, job: tl.tensor, run: tl.tensor, group: tl.tensor
 @triton.jit
 def locate(
     job: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, share: tl.tensor, width: tl.tensor,
-    request_ids: tl.tensor, block_size: tl.tensor,
+    request_ids: tl.tensor, positions: tl.tensor, block_size: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A job's row and KV head, and where its columns start and end.
 
@@ -33,7 +33,8 @@ def locate(
     """
     row, kv_head = tl.cast(job // splits // kv_heads, tl.int64), tl.cast(job // splits % kv_heads, tl.int64)
     if request_ids is not None:
-        width = tl.where(tl.load(request_ids + row) < 0, 0, (width + 1) * block_size - 1)
+        width = tl.where((tl.load(request_ids + row) < 0) | (tl.load(positions + row) < 0), 0,
+                         (width + 1) * block_size - 1)
     first = job % splits * share
     return row, kv_head, first, tl.minimum(first + share, width)
 

@@ -26,10 +26,11 @@ MINUS_INFINITY, NAN = tl.constexpr(-0x800000), tl.constexpr(0x7FC00000)  # Their
 @triton.jit
 def _columns(
     job: tl.tensor, segment: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, share: tl.tensor, width: tl.tensor,
-    request_ids: tl.tensor, block_size: tl.tensor, SEGMENT: tl.constexpr,
+    request_ids: tl.tensor, positions: tl.tensor, block_size: tl.tensor, SEGMENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Of a job's segment: its row and KV head, its first column, the job's end, and the columns that the cube takes."""
-    row, kv_head, first, end = locate(tl.maximum(job, 0), kv_heads, splits, share, width, request_ids, block_size)
+    row, kv_head, first, end = locate(
+        tl.maximum(job, 0), kv_heads, splits, share, width, request_ids, positions, block_size)
     first += segment * SEGMENT
     left = tl.where(job == IDLE, 0, tl.maximum(end - first, 0))
     return row, kv_head, first, end, segment_tokens(left, SEGMENT)
@@ -118,13 +119,14 @@ def row_kernel(
             heads = heads_left(done, tl.minimum(job, jobs - 1), run, group)
             for head in range(0, tl.where(job < jobs, heads, tl.minimum(beat, 1)), HEADS):
                 _row, _kv_head, start, stop = locate(
-                    tl.minimum(job, jobs - 1), kv_heads, splits, share, width, request_ids, block_size)
+                    tl.minimum(job, jobs - 1), kv_heads, splits, share, width, request_ids, positions, block_size)
                 for age in range(tl.where(job < jobs, tl.maximum(tl.cdiv(stop - start, SEGMENT), 1), DRAIN)):
                     to_gather = tl.where(job < jobs, job, IDLE)
                     new, old = beat % 2, (beat + 1) % 2
                     if beat >= 0:  # Always true, for the reason that `tile_kernel` gives.
                         row, kv_head, first, end, tokens = _columns(
-                            to_qk, qk_age, kv_heads, splits, share, width, request_ids, block_size, SEGMENT)
+                            to_qk, qk_age, kv_heads, splits, share, width, request_ids, positions,
+                            block_size, SEGMENT)
                         if tokens > 0:
                             queries = q + row * q_row_stride + (kv_head * group + qk_head) * q_head_stride
                             qk(scores + new * HEADS * SEGMENT,
@@ -133,13 +135,15 @@ def row_kernel(
                                packed_k + old * SEGMENT * DIM, None, 0, 0, 0, 0, HEADS, 0, SEGMENT, DIM)
 
                         row, kv_head, first, end, tokens = _columns(
-                            to_pv, pv_age, kv_heads, splits, share, width, request_ids, block_size, SEGMENT)
+                            to_pv, pv_age, kv_heads, splits, share, width, request_ids, positions,
+                            block_size, SEGMENT)
                         if tokens > 0:
                             pv(products + new * HEADS * DIM, weights + old * HEADS * SEGMENT, tokens,
                                packed_v + (beat + 1) % 4 * SEGMENT * DIM, None, 0, 0, 0, 0, False, HEADS, SEGMENT, DIM)
 
                         row, kv_head, first, end, tokens = _columns(
-                            to_gather, age, kv_heads, splits, share, width, request_ids, block_size, SEGMENT)
+                            to_gather, age, kv_heads, splits, share, width, request_ids, positions,
+                            block_size, SEGMENT)
                         if tokens > 0:
                             slots = load_slots(indices + row * index_stride, row, first, end, width, pool_slots,
                                                page_table, request_ids, positions, block_size, requests, table_width,
@@ -156,7 +160,8 @@ def row_kernel(
                                            k_dim_stride, v_page_gap, v_slot_stride, v_dim_stride, DIM)
 
                         row, kv_head, first, end, tokens = _columns(
-                            to_join, join_age, kv_heads, splits, share, width, request_ids, block_size, SEGMENT)
+                            to_join, join_age, kv_heads, splits, share, width, request_ids, positions,
+                            block_size, SEGMENT)
                         if to_join != IDLE:
                             values, row_max, row_sum = _load_state(acc, acc_stats, join_age > 0, OWN, DIM)
                             more, more_max, more_sum = _load_state(products + (old * HEADS + own_head) * DIM,
@@ -171,7 +176,8 @@ def row_kernel(
                                           values, row_max, row_sum, tl.maximum(group - join_head - own_head, 0))
 
                         row, kv_head, first, end, tokens = _columns(
-                            to_softmax, softmax_age, kv_heads, splits, share, width, request_ids, block_size, SEGMENT)
+                            to_softmax, softmax_age, kv_heads, splits, share, width, request_ids, positions,
+                            block_size, SEGMENT)
                         if tokens > 0:
                             _softmax(weights + (new * HEADS + own_head) * SEGMENT, stats + (beat + 2) % 4 * 2 * HEADS,
                                      scores + (old * HEADS + own_head) * SEGMENT,

@@ -14,7 +14,6 @@ from triton_qsa.core.files import lock, replace_file
 from triton_qsa.core.log import log_once, logger
 from triton_qsa.core.recordings import read_arrays, windows_in
 from triton_qsa.core.sizes import BLOCK_SIZE
-from triton_qsa.integrations.sglang.layouts import Paging
 
 WINDOW_ROWS = 512
 LEAST_ROWS = 16
@@ -36,10 +35,10 @@ class Recorder:
         with lock(path):  # A file that can't take windows stops the server now.
             self._read()
 
-    def offer(self, blocks: Tensor, paging: Paging, page_size: int, layer_id: int) -> None:
-        """It never raises: no recording is worth a request."""
+    def offer(self, blocks: Tensor, request_ids: Tensor, positions: Tensor, longest: int, layer_id: int) -> None:
+        """`longest` is about the batch's longest context. It never raises: no recording is worth a request."""
         try:
-            self._sample(blocks, paging, page_size, layer_id)
+            self._sample(blocks, request_ids, positions, longest, layer_id)
         except Exception as error:
             log_once(logging.WARNING, f"triton-qsa couldn't record selections in {self._path}: {error}")
 
@@ -50,22 +49,22 @@ class Recorder:
         windows_in(arrays := read_arrays(self._path), self._path)
         return arrays
 
-    def _sample(self, blocks: Tensor, paging: Paging, page_size: int, layer_id: int) -> None:
+    def _sample(self, blocks: Tensor, request_ids: Tensor, positions: Tensor, longest: int, layer_id: int) -> None:
         """It syncs with the host for a few calls, and then no more. Within the budget, there is nothing to record."""
-        longest, budget = paging.page_table.shape[1] * page_size, BLOCK_SIZE * blocks.shape[1]
+        budget = BLOCK_SIZE * blocks.shape[1]
         if longest <= budget or len(blocks) < LEAST_ROWS:
             return
         attempt, skipped = divmod(self._calls[_doubling(longest)], STRIDE)
         self._calls[_doubling(longest)] += 1
         if skipped or attempt >= ATTEMPTS:
             return
-        requests = paging.request_ids.where(paging.positions >= budget, -1).cpu()
+        requests = request_ids.where(positions >= budget, -1).cpu()
         if (requests < 0).all():
             return
         rows = (requests == requests[requests >= 0].mode().values).nonzero()[-WINDOW_ROWS:, 0].to(blocks.device)
         if len(rows) < LEAST_ROWS:
             return
-        self._add(blocks[rows].cpu(), paging.positions[rows].cpu().int(), layer_id)
+        self._add(blocks[rows].cpu(), positions[rows].cpu().int(), layer_id)
 
     def _add(self, blocks: Tensor, positions: Tensor, layer_id: int) -> None:
         context = int(positions[-1]) + 1
