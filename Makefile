@@ -37,7 +37,8 @@ CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block
 
 COMPILERS := cann-9.0 cann-9.1 cann-9.3 3.2.0 3.2.0-cann-9.0 950 gpu
 
-.PHONY: environments check test test-compilers test-sglang test-vllm test-python-3.10 lint sweep sweep-interpreter tables
+.PHONY: environments check test test-compilers test-sglang test-vllm test-python-3.10 lint
+.PHONY: sweep sweep-interpreter sweep-sglang tables
 .PHONY: $(COMPILERS:%=test-%) $(COMPILERS:%=sweep-%)
 
 check: .venv/ready
@@ -73,9 +74,9 @@ test-gpu: .venv-gpu/ready
 	$(call lower,$(<D),sm_90,quick)
 	$(<D)/bin/triton-qsa check --heads 4,1
 
-test-sglang: .venv/ready .venv-sglang/ready
+test-sglang sweep-sglang: .venv/ready .venv-sglang/ready
 	.venv/bin/python -m tests.integrations.tiny_models build/tiny-qwen4
-	.venv-sglang/bin/pytest $(SGLANG_TESTS)
+	.venv-sglang/bin/pytest $(if $(filter sweep-%,$@),-m sweep) $(SGLANG_TESTS)
 
 test-vllm: .venv-vllm/ready
 	$(<D)/bin/python -m pytest $(VLLM_TESTS)
@@ -90,7 +91,7 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 
 # All that is too slow for CI. Run it after a kernel changes.
-sweep: $(COMPILERS:%=sweep-%) sweep-interpreter
+sweep: $(COMPILERS:%=sweep-%) sweep-interpreter sweep-sglang
 
 sweep-cann-9.0 sweep-cann-9.1: sweep-%: .venv-%/ready
 	$(call lower,$(<D),$(910C),all)

@@ -14,7 +14,7 @@ from triton_qsa.cli import main, report
 from triton_qsa.dispatch import table
 
 # A small model stands for the docs' own, and the stand-in NPU's trials are small too.
-MODEL = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 64}
+MODEL = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 64}
 MODEL |= {"indexer_n_heads": 4, "indexer_head_dim": 64}
 
 # Commands that need an environment of their own, and what runs them.
@@ -24,6 +24,7 @@ ELSEWHERE = {
     "python -m tune.model ": "tests/tune/test_probe.py",
     "python -m sglang.": "tests/integrations/sglang/test_docs.py",
     "TRITON_QSA_SGLANG=1 python -m sglang.": "tests/integrations/sglang/test_docs.py",
+    "TRITON_QSA_VLLM=": "tests/integrations/vllm/test_docs.py",
 }
 
 
@@ -45,7 +46,7 @@ def test_a_command_succeeds(command, request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("config.json").write_text(json.dumps(MODEL))
     np.savez("own.npz", ctx99_blocks=np.tile(np.arange(8), (2, 1)), ctx99_positions=np.arange(90, 92))
-    arguments = shlex.split(command.replace("/models/Qwen4", "."))[1:]
+    arguments = shlex.split(re.sub(r"/models/\S+", ".", command))[1:]
     if arguments[0] == "bench":
         monkeypatch.delenv("TRITON_INTERPRET")
         monkeypatch.setattr("triton_qsa.cli.bench.CPU_ROWS", 1)

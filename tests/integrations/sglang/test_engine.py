@@ -56,7 +56,7 @@ def test_log_probabilities_match_with_the_plugin_on_and_off(off, tmp_path):
     assert (int(positions[0]), bool((blocks[-1] >= 0).all()), int(blocks.max()) > 512) == (2048, True, True)
 
 
-@pytest.mark.parametrize("length", [2501])
+@pytest.mark.parametrize("length", [300, pytest.param(2501, marks=pytest.mark.sweep)])
 def test_they_match_on_the_triton_kernels_too(off, tmp_path, length):
     on, log = run_engine(tmp_path / "on.json", length, TRITON_QSA_SGLANG="all", TRITON_QSA_BACKEND="triton")
     shared = len(off[0]) if length == 2501 else length - 1

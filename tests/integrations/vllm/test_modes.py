@@ -77,10 +77,10 @@ def test_the_pool_is_read_in_place(plugin, problems, heads_first):
 def test_draft_steps_keep_the_first_steps_blocks_and_tail(plugin, triton_calls, length):
     plugin("all")
     server = Server()
-    check(server, server.batch((length - 1, 1), (2, 1)))
-    for step in range(2):
-        check(server, server.batch((length + step, 1), (3 + step, 1)), draft=True)
-    assert [bool(flags.all()) for flags in triton_calls] == [True] * 3
+    check(server, server.batch((length - 1, 1), (2, 1), (40, 1)))
+    for step in range(2):  # The last row is now padding, with a stale selection.
+        out = check(server, server.batch((length + step, 1), (3 + step, 1), padding=1), draft=True)
+    assert ([bool(flags[:2].all()) for flags in triton_calls], bool(out[2].any())) == ([True] * 3, False)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +124,28 @@ def test_a_view_of_some_requests_selects_as_the_whole_batch_does(plugin):
     vars(view).update(token_to_req=whole.token_to_req[1:] - 1, logical_positions=whole.logical_positions[1:])
     select = server.modules.qsa.qsa_select_paged_tokens_lightning_v2
     assert torch.equal(select(batch.index_q[1:], server.keys, view, 4 * server.top_k, 4), server.selection(batch)[1:])
+
+
+def test_layers_share_a_batchs_work_and_batches_do_not(plugin, selections):
+    plugin("all", "torch")
+    server = Server()
+    for requests in [(70, 5), (0, 6)], [(200, 6), (90, 5)]:
+        batch = server.batch(*requests, prefill=2)
+        for _ in range(2):
+            check(server, batch)
+    assert len({id(call.lasts) for call in selections}) == 2
+
+
+def test_decode_follows_metadata_that_is_updated_in_place(plugin):
+    """As a graph's is, and that of the draft steps."""
+    plugin("all", "torch")
+    server = Server()
+    batch, later = server.batch((70, 1), (9, 1)), server.batch((3, 1), (200, 1))
+    check(server, batch)
+    for name in "seq_lens", "logical_positions", "visible_blocks":
+        getattr(batch.index, name).copy_(getattr(later.index, name))
+    batch.main.slot_mapping.copy_(later.main.slot_mapping)
+    check(server, batch)
 
 
 def test_a_call_from_outside_the_layer_is_served_too(plugin, triton_calls):

@@ -91,6 +91,8 @@ def test_auto_uses_our_kernels_only_once_they_have_passed(plugin, npu, gbsa_call
     assert (npu.calls, gbsa_calls, sys.modules["torch_npu"].calls) == ([], ["indexer", "unions", "gbsa"], [])
     assert ["Run `triton-qsa check" in line for line in lines("leaves some")] == [True, True]
     passes(SHAPE)
+    plugin.unload()
+    plugin("all", None)
     assert right(server, prefill=1)
     assert (len(npu.calls), gbsa_calls[3:]) == (1, ["indexer"])
 

@@ -23,7 +23,7 @@ from triton_qsa.core.sizes import BLOCK_SIZE, row_width
 from triton_qsa.integrations.serving import startup
 from triton_qsa.integrations.serving.recorder import Recorder
 from triton_qsa.integrations.serving.switches import Switches
-from triton_qsa.integrations.vllm.indexer import best_blocks
+from triton_qsa.integrations.vllm.indexer import Selector
 from triton_qsa.integrations.vllm.policy import VLLM, has_its_own_ops
 from triton_qsa.ops.attention import block_sparse_attention
 
@@ -34,18 +34,20 @@ Original = Callable[..., Tensor]
 _layer: ContextVar[Any] = ContextVar("layer", default=None)
 
 
-def _selected_positions(compact: Tensor, requests: Tensor, positions: Tensor, seq_lens: Tensor) -> Tensor:
-    """The last token that each row attends to. In MTP's draft steps, the selection stays while positions advance."""
-    lengths, tail = seq_lens[requests], compact[:, -TAIL:]
-    last = tail.masked_fill(tail >= lengths[:, None], -1).amax(1)
-    complete = torch.minimum(positions + 1, lengths) & -BLOCK_SIZE
-    return torch.where(last < 0, complete - 1, last).long()
+def _selected_positions(compact: Tensor, positions: Tensor) -> Tensor:
+    """The last token that each row attends to. In MTP's draft steps, the selection stays while positions advance.
+
+    That token ends the selection's tail. With no tail, it ends the last complete block.
+    """
+    last = compact[:, -TAIL:].amax(1)
+    return torch.where(last < 0, (positions - TAIL) | TAIL, last).minimum(positions).long()
 
 
 class Hooks:
     def __init__(self, switches: Switches, their_gbsa: Any, their_indexer: Any, batch_invariant: bool) -> None:
         self._switches, self._gbsa, self._indexer = switches, their_gbsa, their_indexer
-        self._invariant = batch_invariant
+        self._invariant, self._selector = batch_invariant, Selector()
+        self._decided: tuple[Any, Any] = None, None  # The last call's sizes, and its backend.
         self._recorder = switches.record and Recorder(switches.record)
 
     def start(self, original: Callable[..., None], layer: Any, *, vllm_config: Any, **options: Any) -> None:
@@ -71,7 +73,7 @@ class Hooks:
         block_table: Tensor, token_to_req: Tensor, logical_positions: Tensor, seq_lens: Tensor, output: Tensor,
         request_plan: Any,
     ) -> Tensor:  # fmt: skip
-        pool, by_row = (key_cache, value_cache, block_table, seq_lens), (token_to_req, logical_positions)
+        pool, by_row = (key_cache, value_cache, block_table), (token_to_req, logical_positions)
         if request_plan and self._switches.swaps("prefill", self._invariant):
             rows = slice(request_plan[0].query_start, request_plan[-1].query_end)  # Any others are padding.
             q, compact, requests, positions, out = (x[rows] for x in (query, compact_indices, *by_row, output))
@@ -88,7 +90,7 @@ class Hooks:
         block_table: Tensor, token_to_req: Tensor, logical_positions: Tensor, seq_lens: Tensor, output: Tensor,
         *args: Any, **kwargs: Any,
     ) -> Tensor:  # fmt: skip
-        pool, by_row = (key_cache, value_cache, block_table, seq_lens), (token_to_req, logical_positions)
+        pool, by_row = (key_cache, value_cache, block_table), (token_to_req, logical_positions)
         ours = self._switches.swaps("decode", self._invariant)
         if ours and self._attend("decode", *pool, query, compact_indices, *by_row, output):
             return output
@@ -96,19 +98,20 @@ class Hooks:
         return original(*arguments, *args, **kwargs)
 
     def _attend(
-        self, part: str, k: Tensor, v: Tensor, table: Tensor, seq_lens: Tensor,
+        self, part: str, k: Tensor, v: Tensor, table: Tensor,
         q: Tensor, compact: Tensor, requests: Tensor, positions: Tensor, output: Tensor,
     ) -> bool:  # fmt: skip
         """Returns whether it has written the output."""
-        if not VLLM.can_attend(q, k):
-            return False
         if self._gbsa.resolve_qsa_kv_layout(k)[1] == gbsa.HEADS_FIRST:
             k, v = k.transpose(1, 2), v.transpose(1, 2)
-        case = describe(q, k, v, row_width(compact.shape[1] - TAIL), table, self._invariant)
-        if not (backend := VLLM.backend_for(case, part, able=has_its_own_ops())):
+        sizes = part, q.shape, k.shape, q.dtype, k.dtype, compact.shape, table.shape, machine.capturing(q.device)
+        if sizes != self._decided[0]:  # The first layer decides for the rest.
+            case = describe(q, k, v, row_width(compact.shape[1] - TAIL), table, self._invariant)
+            self._decided = sizes, VLLM.can_attend(q, k) and VLLM.backend_for(case, part, able=has_its_own_ops())
+        if not (backend := self._decided[1]):
             return False
         if (layer := _layer.get()) is None or layer.indexer.skip_topk:
-            positions = _selected_positions(compact, requests, positions, seq_lens)
+            positions = _selected_positions(compact, positions)
         selection = compact[:, :-TAIL], table, requests, positions
         op: Any = block_sparse_attention
         output.copy_(op(q, k, v, *selection, backend=backend, batch_invariant=self._invariant))
@@ -119,17 +122,18 @@ class Hooks:
         compress_ratio: int, out: Tensor | None = None, **options: Any,
     ) -> Tensor:  # fmt: skip
         keys = compressed_key_cache[0] if isinstance(compressed_key_cache, tuple) else compressed_key_cache
-        rows, top_k, blocks = query.shape[0], token_topk // compress_ratio, None
+        rows, batch = query.shape[0], None
         if not self._indexer.use_qsa_hotpath():
             VLLM.stays("the selection", "on this device it keeps the selection in another layout")
         elif rows and VLLM.can_select(query, keys, self._invariant):
-            blocks = best_blocks(query, keys, attn_metadata, top_k, compress_ratio)
-        if blocks is None:
+            batch = self._selector.batch(query, keys, attn_metadata, token_topk // compress_ratio, compress_ratio)
+        if not (batch and batch.backend):
             return original(query, compressed_key_cache, attn_metadata, token_topk, compress_ratio, out, **options)
 
         # vLLM-Ascend adds each row's tail. In the same kernel, it stores the layer's new K and V.
         stores = {name.removeprefix("main_"): x for name, x in options.items() if name.startswith("main_")}
-        by_row = attn_metadata.logical_positions[:rows], attn_metadata.seq_lens, attn_metadata.token_to_req[:rows]
-        own = None if out is None else out[:rows]
-        packed = self._indexer.pack_qsa_group_indices_npu(blocks, *by_row, compress_ratio, token_topk, own, **stores)
+        by_row = batch.positions, attn_metadata.seq_lens, batch.requests
+        own = out if out is None or out.shape[0] == rows else out[:rows]
+        pack = self._indexer.pack_qsa_group_indices_npu
+        packed: Tensor = pack(batch.select(query, keys), *by_row, compress_ratio, token_topk, own, **stores)
         return packed if out is None else out

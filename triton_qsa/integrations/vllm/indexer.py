@@ -1,8 +1,10 @@
 """Selects blocks from vLLM-Ascend's paged index cache.
 
-With decode context parallelism, the metadata is a *view* of some requests. Its counts are still the whole batch's.
+Rows that decode come first in a batch, and read the cache in place. A prefill's rows share far more reads once its keys
+are packed. With decode context parallelism, the metadata is a *view* of some requests, with the whole batch's counts.
 """
 
+from operator import is_
 from typing import Any
 
 import torch
@@ -16,32 +18,48 @@ from triton_qsa.ops.select import select_blocks, select_paged_blocks
 PACKED_BYTES = 128 * 2**20  # The most index keys that are copied for a prefill.
 
 
-def best_blocks(q: Tensor, cache: Tensor, metadata: Any, top_k: int, ratio: int) -> Tensor | None:
-    """Returns None to leave the call to vLLM-Ascend."""
-    rows, table = q.shape[0], metadata.block_table[: metadata.seq_lens.shape[0]]
-    is_view = metadata.visible_blocks.shape != metadata.logical_positions.shape
-    lengths = ((metadata.logical_positions + 1) // ratio).int() if is_view else metadata.visible_blocks
-    requests, lengths = metadata.token_to_req[:rows], lengths[:rows]
-    case = IndexerCall(q, cache.squeeze(-2), table, requests, lengths, top_k).case()
+class Batch:
+    """What a forward pass's layers share. For decode it only has views, which follow a graph's buffers."""
 
-    # Rows that decode come first, and read the cache in place. A prefill's rows share more reads of packed keys.
-    decodes, split = (0, 0) if is_view else (metadata.num_decodes, metadata.num_decode_tokens)
-    packs = metadata.num_prefills and split < rows and not machine.capturing(q.device)
-    if packs:
-        pages = table[decodes:, : -(-metadata.max_seq_len // (ratio * cache.shape[1]))]
-        packs = pages.numel() * cache[0].nbytes <= PACKED_BYTES
-    if packs:
-        packed = cache.new_empty((pages.numel() * cache.shape[1], 1, cache.shape[3]))
-        case = IndexerCall(q[split:], packed.squeeze(-2), None, requests, lengths, top_k).case()
-    if not (backend := VLLM.backend_for(case, "selection", able=has_its_own_ops())):
-        return None
-    if not packs:
-        return select_paged_blocks(q, cache, table, requests, lengths, top_k, backend=backend)
+    def __init__(self, q: Tensor, cache: Tensor, metadata: Any, top_k: int, ratio: int) -> None:
+        rows, page_size, table = q.shape[0], cache.shape[1], metadata.block_table[: len(metadata.seq_lens)]
+        self.positions, self.requests = metadata.logical_positions[:rows], metadata.token_to_req[:rows]
+        is_view = metadata.visible_blocks.shape != metadata.logical_positions.shape
+        lengths = ((self.positions + 1) // ratio).int() if is_view else metadata.visible_blocks[:rows]
+        decodes, split = (0, 0) if is_view else (metadata.num_decodes, metadata.num_decode_tokens)
+        pages = table[decodes:, : -(-metadata.max_seq_len // (ratio * page_size))]
+        prefills = metadata.num_prefills and split < rows and not machine.capturing(q.device)
+        if prefills and pages.numel() * cache[0].nbytes <= PACKED_BYTES:
+            starts = (self.requests[split:] - decodes) * (pages.shape[1] * page_size)
+            self._pages, self._ranges = pages.flatten().clamp(0, len(cache) - 1), (starts, starts + lengths[split:])
+            keys = cache[0, 0].expand(pages.numel() * page_size, -1)  # As large as the packed ones.
+            call = IndexerCall(q[split:], keys, None, *self._ranges, top_k)
+        else:
+            decodes, split = len(table), rows
+            call = IndexerCall(q, cache.squeeze(-2), table, self.requests, lengths, top_k)
+        self._paging, self._split, self._top_k = (table[:decodes], self.requests[:split], lengths[:split]), split, top_k
+        self.backend = VLLM.backend_for(call.case(), "selection", able=has_its_own_ops())
 
-    torch.index_select(cache, 0, pages.flatten().clamp(0, len(cache) - 1), out=packed.view(-1, *cache.shape[1:]))
-    starts = (requests[split:] - decodes) * (pages.shape[1] * cache.shape[1])
-    blocks = select_blocks(q[split:], packed, starts, starts + lengths[split:], top_k, backend=backend)
-    if not split:
-        return blocks
-    decoding = q[:split], cache, table[:decodes], requests[:split], lengths[:split]
-    return torch.cat([select_paged_blocks(*decoding, top_k, backend=backend), blocks])
+    def select(self, q: Tensor, cache: Tensor) -> Tensor:
+        split, top_k, backend = self._split, self._top_k, self.backend
+        assert backend
+        if split == q.shape[0]:
+            return select_paged_blocks(q, cache, *self._paging, top_k, backend=backend)
+        blocks = select_blocks(q[split:], cache[self._pages].flatten(0, 1), *self._ranges, top_k, backend=backend)
+        if not split:
+            return blocks
+        return torch.cat([select_paged_blocks(q[:split], cache, *self._paging, top_k, backend=backend), blocks])
+
+
+class Selector:
+    """It keeps the last batch, for as long as the layers bring the very same metadata."""
+
+    def __init__(self) -> None:
+        self._last: tuple[tuple[Any, ...], tuple[Any, ...], Batch] | None = None
+
+    def batch(self, q: Tensor, cache: Tensor, metadata: Any, top_k: int, ratio: int) -> Batch:
+        sources = metadata, metadata.block_table, metadata.token_to_req, metadata.logical_positions, metadata.seq_lens
+        sizes = q.shape, cache.shape, top_k, machine.capturing(q.device)
+        if not (self._last and sizes == self._last[0] and all(map(is_, sources, self._last[1]))):
+            self._last = sizes, sources, Batch(q, cache, metadata, top_k, ratio)
+        return self._last[2]
