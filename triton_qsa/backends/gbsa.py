@@ -40,7 +40,7 @@ def _limits(case: Case) -> str | None:
 
 def _in_cann_pages(cache: Tensor) -> tuple[Tensor, str]:
     """A view, and the name of its layout. The op checks even the stride of a single head."""
-    (pages, page_size, heads, dim), found = cache.shape, cann_pages(cache)
+    (pages, page_size, heads, dim), found = cache.shape, cann_pages(cache.shape, cache.stride())
     assert found
     inner = (heads, CANN_PAGE_SIZE) if found[1] else (CANN_PAGE_SIZE, heads)
     view = cache.as_strided((pages * page_size // CANN_PAGE_SIZE, *inner, dim), (found[0], inner[1] * dim, dim, 1))

@@ -122,7 +122,8 @@ def describe(
     device, (rows, q_heads, dim), pool = q.device, q.shape, k_cache.shape
     shape = AttentionShape(q_heads, pool[-2], dim, machine.dtype_name(q.dtype))
     bucket = attention_bucket(shape, rows, width, None if page_table is None else page_table.shape[1] * pool[1])
-    dense_dim = k_cache.stride()[-1] == v_cache.stride()[-1] == 1
+    k_strides, v_strides = k_cache.stride(), v_cache.stride()
+    dense_dim = k_strides[-1] == v_strides[-1] == 1
     cause = row_cause(k_cache, v_cache, q_heads // pool[-2], width, None if page_table is None else block_size, scale)
-    unpaged = None if page_table is None else paged_cause(k_cache, v_cache, block_size, scale)
+    unpaged = None if page_table is None else paged_cause(pool, k_strides, v_strides, block_size, scale)
     return Case(device, bucket, width, dense_dim, machine.capturing(device), batch_invariant, cause, unpaged)

@@ -1,5 +1,6 @@
 """Which calls can't take a fast path at all: the Triton backend's tiles, or CANN's op that reads the pool in place."""
 
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from triton_qsa.core.attention.config import MAX_TILE_ROWS
@@ -7,6 +8,8 @@ from triton_qsa.core.sizes import BLOCK_SIZE, SORT_SIZES
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+Sizes = tuple[int, ...]
 
 CANN_PAGE_SIZE = 128
 MIN_SCALE = 1e-20  # Masks are added before scaling, and must outweigh any score after it.
@@ -48,9 +51,9 @@ def row_cause(
     return None
 
 
-def cann_pages(cache: "Tensor") -> tuple[int, bool] | None:
+def cann_pages(shape: Sizes, strides: Sizes) -> tuple[int, bool] | None:
     """If a cache lies in dense pages of CANN's size: their stride, and whether heads come before tokens in them."""
-    (pages, page_size, heads, dim), (page, token, head, element) = cache.shape, cache.stride()
+    (pages, page_size, heads, dim), (page, token, head, element) = shape, strides
     tokens_first = token == heads * dim and (heads == 1 or head == dim)
     if element != 1 or pages * page_size % CANN_PAGE_SIZE:
         return None
@@ -59,13 +62,14 @@ def cann_pages(cache: "Tensor") -> tuple[int, bool] | None:
     return (CANN_PAGE_SIZE * token, False) if tokens_first and page == page_size * token else None
 
 
-def paged_cause(k_cache: "Tensor", v_cache: "Tensor", block_size: int, scale: float | None) -> str | None:
+@lru_cache(maxsize=256)
+def paged_cause(shape: Sizes, k_strides: Sizes, v_strides: Sizes, block_size: int, scale: float | None) -> str | None:
     """Why CANN's paged op can't take this call of the block op, or None."""
-    if block_size != BLOCK_SIZE or k_cache.shape[1] % BLOCK_SIZE:
+    if block_size != BLOCK_SIZE or shape[1] % BLOCK_SIZE:
         return f"it needs blocks of {BLOCK_SIZE} tokens, and pages of whole blocks"
     if scale is not None and scale < MIN_SCALE:
         return f"softmax_scale is under {MIN_SCALE:g}, and the op would take 0 for its default"
-    k, v = cann_pages(k_cache), cann_pages(v_cache)
+    k, v = cann_pages(shape, k_strides), cann_pages(shape, v_strides)
     if not (k and v and k[1] == v[1]):
         return f"the caches don't lie alike in dense pages of {CANN_PAGE_SIZE} tokens"
     return None
