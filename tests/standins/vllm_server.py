@@ -123,7 +123,7 @@ class Server:
         rows, decodes = int(bounds[-1]) + padding, len(requests) - prefill
         common = CommonAttentionMetadata(
             query_start_loc=bounds, query_start_loc_cpu=bounds, seq_lens=lengths, num_reqs=len(requests),
-            num_actual_tokens=rows, max_query_len=int(counts.max()), max_seq_len=int(lengths.max()),
+            num_actual_tokens=rows, max_query_len=int(counts.max()), max_seq_len=2**17,
             block_table_tensor=self.index_table[: len(requests)], slot_mapping=torch.zeros(rows, dtype=torch.int64),
         )  # fmt: skip
         buffers = (torch.zeros(MAX_ROWS, dtype=kind) for kind in (torch.int32, torch.int64) * 2)

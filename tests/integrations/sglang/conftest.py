@@ -22,7 +22,8 @@ def plugin(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     originals = []  # SGLang can't take a hook off.
     for owner, _, name in (
-        f"{install.PACKAGE}.{target}".rpartition(".") for target in install.TARGETS | install.INDEXER_TARGETS
+        f"{install.PACKAGE}.{target}".rpartition(".")
+        for target in install.TARGETS | install.ZIGZAG_TARGETS | install.INDEXER_TARGETS
     ):
         holders = [resolve_name(owner), sglang_server.module, sys.modules[f"{install.PACKAGE}.qsa"]]
         originals += [(holder, name, vars(holder)[name]) for holder in holders if name in vars(holder)]

@@ -13,6 +13,25 @@ import sglang
 from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 from sglang.srt.layers.rotary_embedding import base
 
+from triton_qsa.backends import BACKENDS
+from triton_qsa.core.attention.reference import relative_l2
+
+
+def checked(op, agree):
+    """Each call of our Triton kernels is also held to the torch backend. That shows a fault better than logits do."""
+    triton, plain = BACKENDS["triton"].ops[op], BACKENDS["torch"]
+
+    def run(call, config):
+        result = triton(call, config)
+        print(f"Triton's {op} is", "right" if agree(result, plain.ops[op](call, plain.config)) else "wrong", flush=True)
+        return result
+
+    BACKENDS["triton"].ops[op] = run
+
+
+checked("attention", lambda ours, plain: relative_l2(ours[0], plain[0].double()) < 0.004)
+checked("indexer", lambda ours, plain: (ours == plain).all(1).float().mean() > 0.99)  # Sums may round otherwise.
+
 # SGLang has no CPU path of its own for these two.
 QSAIndexer.forward_native = QSAIndexer._forward_impl
 base._is_cpu = True

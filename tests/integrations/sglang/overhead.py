@@ -4,13 +4,14 @@ Our ops and SGLang's kernel are replaced by a function that returns `q`.
 """
 
 import os
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 
 from tests.integrations.timing import best_us, nothing
 from tests.standins.sglang_server import BUDGET, DIM, Server, module
-from triton_qsa.integrations.sglang import hooks
+from triton_qsa.integrations.sglang import hooks, indexer
 
 CASES = ("EXTEND", 1), ("EXTEND", 8192), ("DECODE", 1)
 
@@ -32,6 +33,15 @@ def layer_us(mode, rows, first_layer=False):
         return best_us(call)
 
 
+def selection_us():
+    """For one row of decode. SGLang's own scoring, which the plugin replaces, is left out."""
+    per_row, sizes = torch.ones(1, dtype=torch.int32), SimpleNamespace(index_n_heads=4, block_topk=512)
+    q, cache = torch.zeros(1, 8, 128).bfloat16(), torch.zeros(8, 16, 1, 128).bfloat16()
+    with patch.object(indexer, "select_paged_blocks", nothing):
+        arguments = q, cache, per_row[None], per_row, 4096, per_row, per_row
+        return best_us(lambda: indexer.select_decode(None, sizes, *arguments, defer_expansion=True))
+
+
 def main():
     from sglang.srt.plugins import load_plugins
 
@@ -49,6 +59,7 @@ def main():
             on, first = layer_us(mode, rows), layer_us(mode, rows, first_layer=True)
             sglangs = with_slots if mode == "DECODE" else without
             print(f"{mode:8}{rows:6}{with_slots:12.0f}{on:12.0f}{on - sglangs:10.0f}{first - sglangs:18.0f}")
+    print(f"The selection in decode adds {selection_us():.0f}.")
 
 
 if __name__ == "__main__":

@@ -2,20 +2,36 @@
 
 import multiprocessing
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 import torch.distributed as dist
 
-from tests.standins.sglang_server import Server
+from tests.standins.sglang_server import BUDGET, Server
 from triton_qsa.backends.triton import record_paths
 from triton_qsa.core.attention import reference
 
 # isort: split
+from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 from sglang.srt.layers.cp import base, padding, zigzag
 
 RANKS = 2
 BATCHES = [(0, 13), (0, 6)], [(128, 11), (64, 4), (0, 5)]  # SGLang has another kernel for each.
+
+
+def select(server, batch, strategy):
+    """SGLang's real indexer, called as the model calls it on an NPU. Its projection and its RoPE are left out."""
+    indexer, rows = object.__new__(QSAIndexer), len(batch.positions)
+    torch.nn.Module.__init__(indexer)
+    vars(indexer).update(layer_id=0, index_n_heads=4, index_kv_heads=1, index_head_dim=128, compress_ratio=4)
+    vars(indexer).update(token_topk=BUDGET, block_topk=BUDGET // 4, update_key_state_and_compress=Mock())
+    indexer.project_qk = lambda states, *_, **__: (states[:, :4], states[:, 4:], False)
+    states = torch.rand(rows, 5, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    own = strategy.shard_hidden_states(states, batch), strategy.shard_position_ids(batch.positions, batch)
+    metadata = server.backend.forward_metadata.indexer_metadata
+    logical = indexer.forward_npu(*own, batch, metadata, cp_global_rope_positions=batch.positions)
+    assert torch.equal(indexer.update_key_state_and_compress.call_args.args[0], states[:, 4:])
+    return logical
 
 
 def serve(rank, folder):
@@ -37,16 +53,20 @@ def serve(rank, folder):
             whole = server.inputs(batch)
             with server.running(), record_paths() as paths:
                 server.backend.init_forward_metadata(batch)
-                out = server.attend(batch, *(strategy.shard_hidden_states(x, batch) for x in whole))
+                logical = select(server, batch, strategy)
+                out = server.attend(batch, *(strategy.shard_hidden_states(x, batch) for x in whole[:3]), logical)
+            logical = strategy.gather_hidden_states(logical, batch)
+            assert torch.equal((logical >= 0).sum(1), batch.positions + 1)  # These contexts are within the budget.
             stored = server.pool.full_kv_pool.k_buffer[0][batch.out_cache_loc].flatten(1)
-            error = reference.relative_l2(strategy.gather_hidden_states(out, batch), server.expected(batch, whole[3]))
+            error = reference.relative_l2(strategy.gather_hidden_states(out, batch), server.expected(batch, logical))
             results.append((error < 0.004, torch.equal(stored, whole[1]), [bool(flags.all()) for flags in paths]))
     torch.save(results, folder / f"{rank}.pt")
 
 
-def test_each_rank_attends_to_the_whole_context(plugin, tmp_path, monkeypatch):
+def test_each_rank_attends_to_the_whole_context(plugin, tmp_path, monkeypatch, memory):
+    monkeypatch.setattr(memory, "_check", lambda *_: None)  # SGLang's own kernel gathers the keys, with any masks.
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    plugin("1")
+    plugin("prefill,indexer")
     fork = multiprocessing.get_context("fork")  # A new interpreter would spend far longer on importing SGLang.
     ranks = [fork.Process(target=serve, args=(rank, tmp_path), daemon=True) for rank in range(RANKS)]
     for process in ranks:

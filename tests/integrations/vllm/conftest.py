@@ -10,7 +10,7 @@ import pytest
 from tests.standins import vllm_server
 from triton_qsa.core.log import logger
 from triton_qsa.integrations.serving import startup, switches
-from triton_qsa.integrations.vllm import SWAP, install, policy
+from triton_qsa.integrations.vllm import SWAP, install
 
 TARGETS = {**install.LAYER_TARGETS, **install.ATTENTION_TARGETS, **install.INDEXER_TARGETS}
 
@@ -36,7 +36,7 @@ def wrapped():
 def unload():
     for holder, name in wrapped():
         setattr(holder, name, getattr(holder, name).__wrapped__)
-    for cached in install.install, startup._once, policy.has_its_own_ops:
+    for cached in install.install, startup._once:
         cached.cache_clear()
     logger.parent = logging.root
 

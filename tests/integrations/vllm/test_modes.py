@@ -102,8 +102,15 @@ def test_the_switch_chooses_the_parts(plugin, problems, selections, gbsa_calls, 
 def test_sizes_come_from_the_call(plugin, triton_calls):
     plugin("all")
     server = Server(tokens=2560, top_k=512, index_page=128)
-    check(server, server.batch((2301, 1), (2400, 3), prefill=1))
+    check(server, server.batch((2301, 1), (2400, 5), prefill=1))
     assert bool(triton_calls[0].all())
+
+
+def test_only_the_keys_that_a_prefill_has_are_packed(plugin, selections):
+    plugin("all", "torch")
+    server = Server(tokens=1024)
+    check(server, server.batch((900, 1), (0, 3), (300, 9), (20, 9), prefill=3))
+    assert len(selections[0].keys) == (0 + 3 + 1) * 32
 
 
 def test_too_many_keys_to_pack_are_read_in_place(plugin, selections, monkeypatch):
@@ -156,6 +163,16 @@ def test_a_call_from_outside_the_layer_is_served_too(plugin, triton_calls):
     Server().modules.hisparse._attend_resolved_rows(q, pool[None], slots, 1, out := torch.empty_like(q))
     expected, _ = reference.attention(q, *pool[:, None].chunk(2, 2), slots.tolist())
     assert (reference.relative_l2(out, expected) < 0.004, len(triton_calls)) == (True, 1)
+
+
+def test_such_a_call_with_a_requests_chunk_is_prefill(plugin, triton_calls):
+    plugin("prefill,indexer")
+    server = Server()
+    batch = server.batch((70, 6), prefill=1)
+    out, index = check(server, batch), batch.index
+    rows = server.selection(batch), batch.main.block_table, index.token_to_req, index.logical_positions, index.seq_lens
+    again = server.modules.hisparse.qsa_gbsa_attention(batch.q, server.k, server.v, *rows, torch.empty_like(out))
+    assert (torch.equal(again, out), len(triton_calls)) == (True, 2)
 
 
 @pytest.mark.parametrize("draft", [False, True])

@@ -97,14 +97,15 @@ def test_auto_uses_our_kernels_only_once_they_have_passed(plugin, npu, gbsa_call
     assert (len(npu.calls), gbsa_calls[3:]) == (1, ["indexer"])
 
 
-@pytest.mark.parametrize("backend", [None, "cann"])
-def test_before_cann_9_3_nothing_is_left_to_ops_that_are_absent(plugin, npu, problems, monkeypatch, backend):
-    plugin("all", backend)
+def test_rolling_back_to_cann_leaves_decode_and_its_warm_up_to_vllm_ascend(plugin, npu, gbsa_calls, lines):
+    plugin("prefill,decode", "cann")
     server = Server()
-    assert right(server, prefill=1)
-    monkeypatch.setattr(machine, "capturing", lambda _: True)
-    assert right(server, prefill=0)
-    assert (len(sys.modules["torch_npu"].calls), len(problems), npu.calls) == (1, 1, [])
+    assert all(right(server, prefill) for prefill in (1, 0))
+    assert (len(sys.modules["torch_npu"].calls), gbsa_calls.count("gbsa"), len(lines("can't serve a graph"))) == (
+        1,
+        1,
+        1,
+    )
 
 
 @pytest.mark.parametrize(("peer_us", "ours"), [(50, False), (150, True)])
@@ -112,16 +113,20 @@ def test_the_union_op_keeps_what_it_was_measured_to_win(plugin, npu, gbsa_calls,
     results = {"winner": Result.of(default_config(6, "npu"), 100), "peers": (Result.of(peers.UNION_GBSA, peer_us),)}
     entry = Entry.of(attention_bucket(passes(SHAPE), 5, 55, 256), basis="measured", **results)
     lookup.store(machine.stack(DEVICE), lookup.user_folder(), [entry])
-    plugin("1", None)
+    plugin("prefill,decode", None)
     assert right(Server(), prefill=1)
     assert (len(npu.calls), "unions" in gbsa_calls) == (ours, not ours)
+    assert right(Server(), prefill=0)
+    assert len(npu.calls) == ours + 1
 
 
-def test_an_int8_cache_in_decode_stays_with_one_line(plugin, triton_calls, lines, monkeypatch):
-    plugin("all")
+@pytest.mark.parametrize("swap", ["prefill", "decode"])
+def test_an_int8_cache_stays_with_one_line(plugin, triton_calls, lines, monkeypatch, swap):
+    """Its prefill comes the same way as its decode."""
+    plugin(swap)
     server, scales = Server(), []
     batch, gbsa = server.batch((70, 1)), server.modules.gbsa
-    server.forward(batch)
+    server.selection(batch).fill_(-1)
     monkeypatch.setattr(gbsa, "quantize_qsa_query", lambda q: (q, None))
     monkeypatch.setattr(gbsa, "generic_block_sparse_attention_metadata", lambda *_, **__: None)
     monkeypatch.setattr(gbsa, "generic_block_sparse_attention", lambda q, *_, **k: (scales.append(k) or q, None))
@@ -131,7 +136,7 @@ def test_an_int8_cache_in_decode_stays_with_one_line(plugin, triton_calls, lines
         own = {"key_scales": torch.ones(len(cache), 1, 128), "v_scale": torch.ones(1, DIM), "p_scale": torch.ones(1)}
         gbsa.qsa_int8_c8_attention(batch.q, cache, cache, *rows, torch.empty_like(batch.q), **own)
     (line,) = lines("leaves")
-    assert ("attention to vLLM-Ascend: the KV cache is torch.int8" in line, len(triton_calls)) == (True, 1)
+    assert ("attention to vLLM-Ascend: the KV cache is torch.int8" in line, triton_calls) == (True, [])
     assert scales[1]["k_dequant_scale"] is own["key_scales"]
 
 

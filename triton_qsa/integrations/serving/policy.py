@@ -24,9 +24,9 @@ class Server(NamedTuple):
     def stays(self, calls: str, reason: str, level: int = logging.WARNING) -> None:
         log_once(level, f"triton-qsa leaves {calls} to {self.name}: {reason}")
 
-    def swapped(self, switches: Switches, *, able: bool = True) -> Switches:
-        """The parts asked for, less the indexer if only the server has one. A bad backend stops the server now."""
-        if (scope := choice.lacking(INDEXER)) and "indexer" in switches.parts and able:
+    def swapped(self, switches: Switches) -> Switches:
+        """The parts asked for, less the indexer if the backend has none. A bad backend stops the server now."""
+        if (scope := choice.lacking(INDEXER)) and "indexer" in switches.parts:
             self.stays("the selection", f"{choice.VARIABLE} is {choice.wanted('auto')}, which {scope}")
             return switches._replace(parts=switches.attention)
         return switches

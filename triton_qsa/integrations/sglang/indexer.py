@@ -14,7 +14,7 @@ from triton_qsa.ops.select import select_blocks, select_paged_blocks
 
 
 def _backend(q: Tensor, keys: Tensor, table: Tensor | None, per_row: Tensor, top_k: int) -> str | None:
-    if not (len(q) and SGLANG.can_select(q, keys, is_batch_invariant_mode_enabled())):
+    if not (q.shape[0] and SGLANG.can_select(q, keys, is_batch_invariant_mode_enabled())):
         return None
     return SGLANG.backend_for(IndexerCall(q, keys.squeeze(-2), table, per_row, per_row, top_k).case(), "selection")
 
@@ -60,12 +60,21 @@ def select_decode(
 ) -> Any:
     paged, rows = (compressed_cache, compressed_page_table, compressed_lengths), (query_positions, sequence_lengths)
     # SGLang pads the heads for its own kernel, and gives each draft row a line of the table. The last one's is whole.
-    heads, table = q[:, : indexer.index_n_heads], compressed_page_table[rows_per_request - 1 :: rows_per_request]
+    heads = q if q.shape[1] == indexer.index_n_heads else q[:, : indexer.index_n_heads]
+    table = compressed_page_table
+    table = table[rows_per_request - 1 :: rows_per_request] if rows_per_request > 1 else table
     if not (backend := _backend(heads, compressed_cache, table, compressed_lengths, indexer.block_topk)):
         return original(indexer, q, *paged, max_model_len, *rows, defer_expansion, rows_per_request)
-    requests = torch.arange(len(q), dtype=torch.int32, device=q.device)
+    requests = torch.arange(q.shape[0], dtype=torch.int32, device=q.device)
     requests = requests // rows_per_request if rows_per_request > 1 else requests
     blocks = select_paged_blocks(
         heads, compressed_cache, table.int(), requests, compressed_lengths.int(), indexer.block_topk, backend=backend
     )
     return blocks if defer_expansion else _expanded(indexer, blocks, *rows)
+
+
+def forward_npu(original: Callable[..., Tensor], indexer: Any, *args: Any, **kwargs: Any) -> Any:
+    """In context-parallel prefill, the model passes a keyword that SGLang's method for an NPU doesn't take."""
+    if "cp_global_rope_positions" in kwargs:
+        return indexer._forward_impl(*args, **kwargs)
+    return original(indexer, *args, **kwargs)

@@ -14,9 +14,10 @@ PACKAGE = "sglang.srt.layers.attention"
 BACKEND = "qwen_sparse_attn_backend.QwenSparseAttnBackend"
 
 _FORWARD = "self q k v layer forward_batch save_kv_cache topk_indices kwargs"
+_INDEXER = "self hidden_states positions forward_batch indexer_metadata"
 _ATTENTION = "q k_cache v_cache token_slots softmax_scale"
 
-# For `BasicHooks`, `Hooks` and the functions of `indexer`.
+# For `BasicHooks`, for `Hooks`, and twice for the functions of `indexer`.
 BASIC_TARGETS: Targets = {"qwen_sparse_attn_backend._npu_sparse_attention": ("attention", _ATTENTION)}
 TARGETS: Targets = {
     **BASIC_TARGETS,
@@ -37,6 +38,10 @@ TARGETS: Targets = {
         "cuda_prefill",
         "q k v indices cu_q cu_k kv_lens scale max_q",
     ),
+}
+ZIGZAG_TARGETS: Targets = {
+    "qsa.qsa_indexer.QSAIndexer.forward_npu": ("forward_npu", _INDEXER),
+    "qsa.qsa_indexer.QSAIndexer._forward_impl": (None, f"{_INDEXER} cp_global_rope_positions"),
 }
 INDEXER_TARGETS: Targets = {
     "qsa.qsa_indexer.QSAIndexer.select_prefill_tokens": (
@@ -74,6 +79,8 @@ def install(switches: Switches, native_prefill: bool) -> None:
     try:
         if not rich:
             _register(TARGETS, _ours("hooks").Hooks(switches, native_prefill))
+            if "prefill" in switches.parts and not mismatch(PACKAGE, ZIGZAG_TARGETS):
+                _register(ZIGZAG_TARGETS, _ours("indexer"))
         elif switches.attention:
             _register(BASIC_TARGETS, _ours("basic").BasicHooks(switches))
             alone = "triton-qsa wraps _npu_sparse_attention alone, so it serves every forward mode and records nothing"

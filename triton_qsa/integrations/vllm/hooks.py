@@ -4,7 +4,7 @@
     qsa_select_paged_tokens_lightning_v2    select
     AscendQSAImpl.forward                   forward, which notes the layer for the next two
       dispatch_qsa_attention                prefill, for any batch that has some
-      qsa_gbsa_attention                    decode, for verify and draft too
+      qsa_gbsa_attention                    decode, for verify and draft too. A quantised cache's prefill may come here
 
 Each names its parameters as the function that it wraps does, as callers may pass any of them by keyword.
 """
@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from triton_qsa.backends import gbsa
@@ -24,7 +25,7 @@ from triton_qsa.integrations.serving import startup
 from triton_qsa.integrations.serving.recorder import Recorder
 from triton_qsa.integrations.serving.switches import Switches
 from triton_qsa.integrations.vllm.indexer import Selector
-from triton_qsa.integrations.vllm.policy import VLLM, has_its_own_ops
+from triton_qsa.integrations.vllm.policy import VLLM
 from triton_qsa.ops.attention import block_sparse_attention
 
 TAIL = BLOCK_SIZE - 1  # A row of the compact indices has its blocks, and then so many tokens. Both are padded with -1.
@@ -74,10 +75,10 @@ class Hooks:
         request_plan: Any,
     ) -> Tensor:  # fmt: skip
         pool, by_row = (key_cache, value_cache, block_table), (token_to_req, logical_positions)
-        if request_plan and self._switches.swaps("prefill", self._invariant):
+        if request_plan:
             rows = slice(request_plan[0].query_start, request_plan[-1].query_end)  # Any others are padding.
             q, compact, requests, positions, out = (x[rows] for x in (query, compact_indices, *by_row, output))
-            if self._recorder and (layer := _layer.get()):
+            if self._recorder and "prefill" in self._switches.parts and (layer := _layer.get()):
                 longest = max(int(batch.seq_lens_cpu.max()) for batch in request_plan.prepared_union_batches)
                 self._recorder.offer(compact[:, :-TAIL], requests, positions, longest, layer.indexer.layer_id)
             if self._attend("prefill", *pool, q, compact, requests, positions, out):
@@ -91,8 +92,9 @@ class Hooks:
         *args: Any, **kwargs: Any,
     ) -> Tensor:  # fmt: skip
         pool, by_row = (key_cache, value_cache, block_table), (token_to_req, logical_positions)
-        ours = self._switches.swaps("decode", self._invariant)
-        if ours and self._attend("decode", *pool, query, compact_indices, *by_row, output):
+        # Only HiSparse calls from outside the layer. In its decode, each row has a line of the table.
+        part = "prefill" if _layer.get() is None and query.shape[0] > block_table.shape[0] else "decode"
+        if self._attend(part, *pool, query, compact_indices, *by_row, output):
             return output
         arguments = query, key_cache, value_cache, compact_indices, block_table, *by_row, seq_lens, output
         return original(*arguments, *args, **kwargs)
@@ -102,12 +104,16 @@ class Hooks:
         q: Tensor, compact: Tensor, requests: Tensor, positions: Tensor, output: Tensor,
     ) -> bool:  # fmt: skip
         """Returns whether it has written the output."""
+        if not (VLLM.can_attend(q, k) and self._switches.swaps(part, self._invariant)):
+            return False
         if self._gbsa.resolve_qsa_kv_layout(k)[1] == gbsa.HEADS_FIRST:
             k, v = k.transpose(1, 2), v.transpose(1, 2)
-        sizes = part, q.shape, k.shape, q.dtype, k.dtype, compact.shape, table.shape, machine.capturing(q.device)
+        sizes = part, q.shape, k.shape, q.dtype, compact.shape, table.shape
         if sizes != self._decided[0]:  # The first layer decides for the rest.
             case = describe(q, k, v, row_width(compact.shape[1] - TAIL), table, self._invariant)
-            self._decided = sizes, VLLM.can_attend(q, k) and VLLM.backend_for(case, part, able=has_its_own_ops())
+            case = replace(case, capturing=part == "decode")  # Whoever serves a capture must serve its warm-up too.
+            # vLLM-Ascend uses the union op, which `tune` times, for prefill only.
+            self._decided = sizes, VLLM.backend_for(case, part, as_timed=part == "prefill")
         if not (backend := self._decided[1]):
             return False
         if (layer := _layer.get()) is None or layer.indexer.skip_topk:

@@ -12,10 +12,22 @@ from torch import Tensor
 
 from triton_qsa.core import machine
 from triton_qsa.core.indexer.arguments import IndexerCall
-from triton_qsa.integrations.vllm.policy import VLLM, has_its_own_ops
+from triton_qsa.core.sizes import DRAFT_ROWS
+from triton_qsa.integrations.vllm.policy import VLLM
 from triton_qsa.ops.select import select_blocks, select_paged_blocks
 
 PACKED_BYTES = 128 * 2**20  # The most index keys that are copied for a prefill.
+
+
+def _used_pages(keys: Tensor, cache: Tensor) -> Tensor | None:
+    """Of requests with so many keys, on the host. None if they can't be packed.
+
+    This syncs, as vLLM-Ascend does for each prefill: the metadata's `max_seq_len` is only the model's limit.
+    """
+    if machine.capturing(cache.device):
+        return None
+    pages = -(-keys.cpu() // cache.shape[1])
+    return pages if pages.sum() * cache[0].nbytes <= PACKED_BYTES else None
 
 
 class Batch:
@@ -27,18 +39,21 @@ class Batch:
         is_view = metadata.visible_blocks.shape != metadata.logical_positions.shape
         lengths = ((self.positions + 1) // ratio).int() if is_view else metadata.visible_blocks[:rows]
         decodes, split = (0, 0) if is_view else (metadata.num_decodes, metadata.num_decode_tokens)
-        pages = table[decodes:, : -(-metadata.max_seq_len // (ratio * page_size))]
-        prefills = metadata.num_prefills and split < rows and not machine.capturing(q.device)
-        if prefills and pages.numel() * cache[0].nbytes <= PACKED_BYTES:
-            starts = (self.requests[split:] - decodes) * (pages.shape[1] * page_size)
-            self._pages, self._ranges = pages.flatten().clamp(0, len(cache) - 1), (starts, starts + lengths[split:])
-            keys = cache[0, 0].expand(pages.numel() * page_size, -1)  # As large as the packed ones.
+        pages = None
+        if metadata.num_prefills and rows - split > DRAFT_ROWS * (len(table) - decodes):
+            pages = _used_pages(metadata.seq_lens[decodes:] // ratio, cache)
+        if pages is not None:
+            owners, columns = (x.to(q.device) for x in (torch.arange(table.shape[1]) < pages[:, None]).nonzero().T)
+            firsts = ((pages.cumsum(0) - pages) * page_size).to(q.device, torch.int32)
+            starts = firsts[(self.requests[split:] - decodes).clamp(min=0)]  # Padding is request 0's, and has no keys.
+            self._pages, self._ranges = table[decodes + owners, columns], (starts, starts + lengths[split:])
+            keys = cache[0, 0].expand(len(owners) * page_size, -1)  # As large as the packed ones.
             call = IndexerCall(q[split:], keys, None, *self._ranges, top_k)
         else:
             decodes, split = len(table), rows
             call = IndexerCall(q, cache.squeeze(-2), table, self.requests, lengths, top_k)
         self._paging, self._split, self._top_k = (table[:decodes], self.requests[:split], lengths[:split]), split, top_k
-        self.backend = VLLM.backend_for(call.case(), "selection", able=has_its_own_ops())
+        self.backend = VLLM.backend_for(call.case(), "selection")
 
     def select(self, q: Tensor, cache: Tensor) -> Tensor:
         split, top_k, backend = self._split, self._top_k, self.backend

@@ -17,7 +17,7 @@ from triton_qsa.core.log import logger
 from triton_qsa.integrations.serving.startup import Targets, mismatch
 from triton_qsa.integrations.serving.switches import Switches
 from triton_qsa.integrations.vllm.hooks import Hooks
-from triton_qsa.integrations.vllm.policy import VLLM, has_its_own_ops
+from triton_qsa.integrations.vllm.policy import VLLM
 
 SUPPORTED = "0.35.0rc1"
 PACKAGE = "vllm_ascend.models.qwen4_exp"
@@ -71,11 +71,10 @@ def install(switches: Switches) -> None:
         raise RuntimeError("triton-qsa can't start its vLLM-Ascend plugin: vllm-ascend isn't installed")
     if not any(Path(root, *folders, "qsa.py").exists() for root in spec.submodule_search_locations or ()):
         raise _unsupported(f"{PACKAGE}.qsa is missing")
-    register_post_import_hook(partial(_swap, switches), f"{PACKAGE}.qsa")
+    register_post_import_hook(partial(_swap, VLLM.swapped(switches)), f"{PACKAGE}.qsa")
 
 
 def _swap(switches: Switches, _qsa: ModuleType) -> None:
-    switches = VLLM.swapped(switches, able=has_its_own_ops())
     targets = {
         **LAYER_TARGETS,
         **(ATTENTION_TARGETS if switches.attention else {}),
