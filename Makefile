@@ -33,9 +33,10 @@ unexport PYTHONDONTWRITEBYTECODE
 lower = $(1)/bin/python -m tune.lower --soc $(2) --scope $(3)
 lowered = $(1)/bin/python -m pytest -q --soc $(2) $(3)
 ON_CORES := $(patsubst %,tests/lowered/test_%.py,kernels races on_chip)
+ATTENTION := tests/lowered/test_kernels.py::test_attention
 CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
 
-COMPILERS := cann-9.0 cann-9.1 cann-9.3 3.2.0 3.2.0-cann-9.0 950 gpu
+COMPILERS := cann-9.3 cann-9.0 cann-9.1 3.2.0 950 gpu 3.2.0-cann-9.0  # The slowest comes first.
 
 .PHONY: environments check test test-compilers test-sglang test-vllm test-python-3.10 lint
 .PHONY: sweep sweep-interpreter sweep-sglang tables
@@ -50,21 +51,19 @@ test: .venv/ready
 test-compilers: $(COMPILERS:%=test-%)
 
 test-cann-9.0 test-cann-9.1: test-%: .venv-%/ready
-	$(call lower,$(<D),$(910C),shipped)
+	$(call lower,$(<D),$(910C),quick)
 	$(call lowered,$(<D),$(910C),-vv $(ON_CORES))
 
 test-cann-9.3: .venv/ready
-	$(call lower,$(<D),$(910C),shipped)
-	$(call lowered,$(<D),$(910C),tests/lowered tests/properties)
-	$(call lowered,$(<D),Ascend910B4,-k stream tests/lowered/test_kernels.py::test_attention)
+	$(call lower,$(<D),$(910C),quick)
+	$(call lowered,$(<D),$(910C),-k 'not (test_kernels and schedule)' tests/lowered tests/properties)
 
 test-3.2.0: .venv-3.2/ready
 	$(call lower,$(<D),$(910C),quick)
-	$(call lowered,$(<D),$(910C),$(ON_CORES))
+	$(call lowered,$(<D),$(910C),$(ATTENTION) tests/lowered/test_kernels.py::test_the_indexer)
 
 test-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
-	$(call lower,$(<D),$(910C),quick)
-	$(call lowered,$(<D),$(910C),tests/lowered/test_kernels.py::test_attention)
+	$(call lowered,$(<D),$(910C),$(ATTENTION))
 
 test-950: .venv/ready
 	$(call lower,$(<D),$(950),quick)
@@ -100,6 +99,7 @@ sweep-cann-9.0 sweep-cann-9.1: sweep-%: .venv-%/ready
 sweep-cann-9.3: .venv/ready
 	$(call lower,$(<D),$(910C),all)
 	$(call lower,$(<D),Ascend910B4,shipped)
+	$(call lowered,$(<D),Ascend910B4,-k stream $(ATTENTION))
 	$(call lowered,$(<D),$(910C),-m '' tests/lowered $(CONTRACT))
 
 sweep-3.2.0: .venv-3.2/ready

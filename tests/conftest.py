@@ -48,10 +48,10 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    """Random calls of Ascend's kernels run far faster with `--soc`, so the interpreter gets them only in the sweep."""
+    """The interpreter is slow, so only the sweep has it run these. With `--soc`, CI runs random calls of both paths."""
     interpreted = DEVICE.type == "cpu" and not item.config.option.soc
     others = any(item.get_closest_marker(mark) for mark in ("not_ascend", "no_kernel"))
-    if interpreted and item.path.parent.name == "properties" and not others:
+    if interpreted and not others and (item.path.parent.name == "properties" or "[triton rows" in item.name):
         item.add_marker("sweep")
 
 

@@ -42,7 +42,7 @@ done
 
 
 def kept_path(*inputs: object) -> Path:
-    """The file in which to keep what is made from these."""
+    """The file or folder in which to keep what is made from these."""
     return KEPT / hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
 
 

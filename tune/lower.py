@@ -58,12 +58,11 @@ def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
         return product(warming, configs or [default_config(shape.group, device_type)])
 
     usual = AttentionShape(12, 1)
-    # Ascend's pipeline must compile for a GPU too, where it can be run.
-    yield from warm(usual, [default_config(12, kind) for kind in (device_type, "npu")])
     default = default_config(12, device_type)
-    yield from warm(usual, _tuned(soc, usual, default))
+    yield from warm(usual, [default, *_tuned(soc, usual, default)])
     if scope == "quick":
         return
+    yield from warm(usual, [default_config(12, "npu")])  # Ascend's pipeline compiles for a GPU too, which can run it.
     for shape, configs in shipped_configs(soc, runners_up=scope == "all").items():
         yield from warm(shape, configs)
     if scope == "shipped":

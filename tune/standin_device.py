@@ -3,6 +3,7 @@
 For Ascend, Huawei's pipeline runs up to its last step, CANN's closed `bisheng`, so no binary is produced.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from io import StringIO
 from math import prod
 from pathlib import Path
@@ -21,7 +22,7 @@ import torch
 
 from triton_qsa.core import machine
 from tune.chip.rates import SOCS
-from tune.compiler import Lowered, compiles, installed
+from tune.compiler import Lowered, compiles, installed, kept_path
 
 GPU = "sm_90"
 A5 = "Ascend950PR_9579"  # It lowers, but the model doesn't know its cores.
@@ -122,9 +123,10 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
     launches: list[Launch] = []
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        # The cache is always a throwaway: a real run would load the placeholders from it.
+        # It is never the user's cache: a real run would load the placeholders from it.
+        cache = root / "cache" if soc == GPU else kept_path(installed(), soc)
         toolkit = {} if soc == GPU else installed().toolkit(root)
-        environment = {**toolkit, "TRITON_CACHE_DIR": str(root / "cache"), "TRITON_INTERPRET": "0"}
+        environment = {**toolkit, "TRITON_CACHE_DIR": str(cache), "TRITON_INTERPRET": "0"}
         stack.enter_context(patch.dict(os.environ, environment))
 
         import triton
@@ -143,23 +145,22 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
         stack.enter_context(patch("triton_qsa.kernels.common.target.launching_on", lambda _: nullcontext()))
 
         real_launch, real_run = triton.JITFunction.run, subprocess.run
-        deferred: list[Callable[[], Lowered]] = []
         known: dict[int, Compiled] = {}
 
         def run(command: Any, **options: Any) -> Any:
             if not compiles(command):
                 return real_run(command, **options)
             _program, source, *flags, _, output = command
-            deferred.append(partial(installed().lower, Path(source).read_text(), flags))
-            Path(output).with_suffix(".o").write_text("placeholder")
+            # In place of the binary, Triton gets and caches what AscendNPU-IR would be given.
+            Path(output).with_suffix(".o").write_text(json.dumps([Path(source).read_text(), flags]))
             return subprocess.CompletedProcess(command, 0, b"", b"")
 
         def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
-            deferred.clear()
             try:
                 with redirect_stdout(StringIO()):  # The 3.2 line prints a warning for every compiler option.
                     binary = real_launch(kernel, *args, grid=grid, warmup=True, **kwargs)
-                compiled = known.setdefault(id(binary), Compiled(binary, "", *deferred))
+                lower = [] if soc == GPU else [lambda: installed().lower(*json.loads(binary.kernel))]
+                compiled = known.setdefault(id(binary), Compiled(binary, "", *lower))
             except Exception as error:
                 compiled = Compiled(None, f"error: {error.__cause__ or error}")
             defaults = {parameter.name: parameter.default for parameter in kernel.params if parameter.has_default}

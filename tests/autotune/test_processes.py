@@ -101,7 +101,7 @@ def test_faulty_candidates_cost_only_themselves_and_the_winner_serves(machine):
         "multibuffer=False: RuntimeError: the aicore execution is abnormal",
     ):
         assert f"Failed: (2,1) {reason}" in report
-    assert re.search(r"\(2,1\) +blocks +8 +ctx50 x1 \w+ +100 +50 +300 +40 +queries=0 +new", report)
+    assert re.search(r"\(2,1\) +blocks +8 +ctx50 x1 \w+ +100 +50 +- +300 +40 +queries=0 +new", report)
     assert "There is no" not in report
     assert re.search(r"2/2 .* at most 0:\d\d:\d\d left", report)
 
@@ -117,7 +117,11 @@ def test_faulty_candidates_cost_only_themselves_and_the_winner_serves(machine):
     assert "not cann: the table has 300 us for it, and 50 us for triton" in report
 
 
-@pytest.mark.parametrize(("signal_number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["^C", "kill"])
+@pytest.mark.parametrize(
+    ("signal_number", "status"),
+    [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.sweep)],
+    ids=["^C", "kill"],
+)
 @pytest.mark.usefixtures("interruptible")
 def test_a_stopped_run_keeps_its_results_and_leaves_no_worker(machine, signal_number, status):
     process = machine.tune("--jobs", "1", faults={"segment=256": "hangs"})
@@ -136,6 +140,7 @@ def test_a_stopped_run_keeps_its_results_and_leaves_no_worker(machine, signal_nu
     assert [entry.failures for entry in machine.entries()] == [(), ()]
 
 
+@pytest.mark.sweep
 def test_two_runs_at_once_keep_each_others_results(machine):
     for process in [machine.tune("--jobs", "1", heads=heads) for heads in ("2,1", "4,1")]:
         finish(process)
@@ -144,6 +149,7 @@ def test_two_runs_at_once_keep_each_others_results(machine):
     assert sorted(proofs) == ["(2,1)", "(4,1)"]
 
 
+@pytest.mark.sweep
 def test_check_survives_a_crash_and_withholds_its_pass(machine):
     check = "-m", "triton_qsa", "check", "--heads", "2,1", "--dim", "64", "--jobs", "1"
     assert re.search(r"All \d+ checks passed", finish(machine.start(*check)))

@@ -13,7 +13,7 @@ from triton_qsa import explain
 from triton_qsa.autotune import search, trials
 from triton_qsa.autotune.attention import Attention
 from triton_qsa.autotune.indexer import Indexer
-from triton_qsa.bench.indexer import PEERS
+from triton_qsa.bench.indexer import SUITE
 from triton_qsa.cli import main
 from triton_qsa.core import machine
 from triton_qsa.core.attention.config import default_config
@@ -99,7 +99,7 @@ def test_a_wrong_cann_op_neither_wins_nor_serves(npu, one_workload, capsys):
     npu.cann_us, npu.faults = 1, {"cann": "wrong", "staged=True": "raises"}
     assert main(TUNE) == 1
     assert winners() == [None, None]
-    assert re.search("failed +- +failed +- +nothing passed", capsys.readouterr().out)
+    assert re.search("failed +- +- +failed +- +nothing passed", capsys.readouterr().out)
     assert decision().backend == "torch"
 
 
@@ -113,7 +113,7 @@ def test_the_indexer_is_tuned_proved_and_dispatched_alike(npu, monkeypatch, caps
     assert "Run `triton-qsa check --indexer 4,64 --dtype bfloat16`" in caplog.text
     monkeypatch.setattr(Indexer, "axes", lambda *_: {"segment": (2048, 4096, 8192)})
     monkeypatch.setattr("triton_qsa.autotune.tasks.TIMED_RUNS", 3)
-    monkeypatch.setitem(PEERS, "einsum and topk", lambda _: importlib.import_module("none"))
+    monkeypatch.setitem(SUITE.peers["npu"], "einsum and topk", lambda _: importlib.import_module("none"))
     npu.factors, npu.faults = {"segment=2048": 0.1, "segment=4096": 0.5}, {"segment=2048": "wrong"}
     assert main(["tune", "--indexer", "4,64", "--jobs", "1"]) == 0
     assert "Failed: 4x64 segment=2048: the selection isn't the reference's" in capsys.readouterr().out
@@ -194,7 +194,7 @@ def test_other_entries_and_notes_survive(npu, one_workload):
 
 
 def test_a_failure_to_build_inputs_blames_no_candidate(npu, monkeypatch):
-    monkeypatch.setattr("triton_qsa.autotune.attention.fill_batch", lambda *_, **__: [][0])
+    monkeypatch.setattr("triton_qsa.autotune.attention.random_batch", lambda *_, **__: [][0])
     with pytest.raises(SystemExit, match="a worker couldn't build the inputs of tiny decode"):
         main(TUNE)
     assert not next(lookup.user_folder().glob("journals/*.jsonl")).read_bytes()

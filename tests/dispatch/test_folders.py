@@ -92,8 +92,8 @@ def own_folder(path, uid, gid, mode):
     return path
 
 
-def test_every_op_runs_with_one_warning(npu, no_folder, caplog):
-    b = batch((20, 2))
+def test_every_op_runs_with_one_warning(npu, gbsa_calls, no_folder, caplog):
+    b = batch((20, 2), page_size=128)
     keys, ends = b.k_cache.flatten(0, 1), b.positions
 
     def results():

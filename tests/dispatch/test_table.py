@@ -50,7 +50,7 @@ def test_a_table_saved_by_an_editor_is_the_same_table(tmp_path, encoding):
         ('"unit_flag": true', '"unit_flag": "1; touch x"', "Expected `bool | null`, got `str`"),
         ('"unit_flag": true', '"bisheng_options": "-o x"', "unknown field `bisheng_options`"),
         ('"unit_flag": true', '"num_warps": 4', "doesn't take num_warps"),
-        ('"backend": "cann"', '"backend": "os.system"', "must be one of ('triton', 'cann', 'torch')"),
+        ('"backend": "cann"', '"backend": "os.system"', "must be one of ('triton', 'gbsa', 'cann', 'torch')"),
         ('"backend": "cann"', '"backend": "triton"', '"triton" needs a config'),
         ('"rows": 4,', '"rows": 8192,', "it is for the same calls as `$.entries[0]`"),
         ('"cann": "9.0.0"', '"cann": "9.1.0"', "was made for Ascend910_9362 with CANN 9.1.0"),

@@ -41,7 +41,7 @@ BAD_BLOCKS = [
         "backend",
         lambda _: "cuda",
         ValueError,
-        "backend must be one of ['auto', 'triton', 'cann', 'torch'], but is 'cuda'",
+        "backend must be one of ['auto', 'triton', 'gbsa', 'cann', 'torch'], but is 'cuda'",
     ),
 ]
 

@@ -133,6 +133,7 @@ def test_logical_pages_are_not_physical_ones(run):
     assert not torch.equal(run.blocks(b._replace(page_table=indices([[1, 0]])), path="tile"), straight)
 
 
+@pytest.mark.sweep
 def test_six_live_rows_in_a_padded_buffer(run):
     if run.only_rows or run.fused:
         pytest.skip("the padding rows take the row path anyway")

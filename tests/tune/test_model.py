@@ -88,10 +88,12 @@ def assert_close(sample, whole, rel):
         assert sample[figure] == pytest.approx(whole[figure], rel=rel), (sample["op"], figure)
 
 
+@pytest.mark.sweep
 def test_a_sample_of_tiles_is_close_to_a_whole_run(varied):
     assert_close(varied(), varied("--whole"), 0.05)
 
 
+@pytest.mark.sweep
 def test_a_sample_is_close_in_every_op_when_a_few_unions_are_far_larger(tmp_path):
     random = np.random.default_rng(0)
     blocks = [random.permutation(1100 if row // 10 in (7, 33) else 160)[:128] * 2 for row in range(400)]
@@ -101,6 +103,7 @@ def test_a_sample_is_close_in_every_op_when_a_few_unions_are_far_larger(tmp_path
         assert_close(sample, whole, 0.1)
 
 
+@pytest.mark.sweep
 def test_the_scheduled_ir_is_close_to_the_stream(varied):
     stream, schedule = varied(), varied("--schedule")
     assert schedule["scalar_instructions"] != stream["scalar_instructions"]

@@ -35,7 +35,7 @@ def fused_row_kernel(
     """A program loops over `row_kernel`'s jobs."""
     for job in range(tl.program_id(0), rows * kv_heads * splits, tl.num_programs(0)):
         for first_head in range(0, heads_left(done, job, run, group), HEADS):
-            row, kv_head, first, end = locate(job, kv_heads, splits, share, width, request_ids, block_size)
+            row, kv_head, first, end = locate(job, kv_heads, splits, share, width, request_ids, positions, block_size)
             heads = q + row * q_row_stride + (kv_head * group + first_head) * q_head_stride
             queries = tl.load(heads + strided(HEADS, q_head_stride)[:, None] + tl.arange(0, DIM)[None, :],
                               tl.arange(0, HEADS)[:, None] < group - first_head, 0.0)
