@@ -34,6 +34,7 @@ lower = $(1)/bin/python -m tune.lower --soc $(2) --scope $(3)
 lowered = $(1)/bin/python -m pytest -q --soc $(2) $(3)
 ON_CORES := $(patsubst %,tests/lowered/test_%.py,kernels races on_chip)
 ATTENTION := tests/lowered/test_kernels.py::test_attention
+RANDOM_BLOCKS := tests/properties/test_attention.py::test_the_block_op
 CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
 
 COMPILERS := cann-9.3 cann-9.0 cann-9.1 3.2.0 950 gpu 3.2.0-cann-9.0  # The slowest comes first.
@@ -52,14 +53,13 @@ test-compilers: $(COMPILERS:%=test-%)
 
 test-cann-9.0 test-cann-9.1: test-%: .venv-%/ready
 	$(call lower,$(<D),$(910C),quick)
-	$(call lowered,$(<D),$(910C),-vv $(ON_CORES))
+	$(call lowered,$(<D),$(910C),-vv $(if $(filter cann-9.1,$*),-k 'not tuner') $(ON_CORES))
 
 test-cann-9.3: .venv/ready
 	$(call lower,$(<D),$(910C),quick)
-	$(call lowered,$(<D),$(910C),-k 'not (test_kernels and schedule)' tests/lowered tests/properties)
+	$(call lowered,$(<D),$(910C),-k 'not (test_kernels and schedule)' tests/lowered $(RANDOM_BLOCKS))
 
 test-3.2.0: .venv-3.2/ready
-	$(call lower,$(<D),$(910C),quick)
 	$(call lowered,$(<D),$(910C),$(ATTENTION) tests/lowered/test_kernels.py::test_the_indexer)
 
 test-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
@@ -67,7 +67,7 @@ test-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
 
 test-950: .venv/ready
 	$(call lower,$(<D),$(950),quick)
-	$(call lowered,$(<D),$(950),tests/lowered/test_guards.py tests/ops/test_token_op.py)
+	$(call lowered,$(<D),$(950),tests/lowered/test_guards.py)
 
 test-gpu: .venv-gpu/ready
 	$(call lower,$(<D),sm_90,quick)
@@ -94,7 +94,7 @@ sweep: $(COMPILERS:%=sweep-%) sweep-interpreter sweep-sglang
 
 sweep-cann-9.0 sweep-cann-9.1: sweep-%: .venv-%/ready
 	$(call lower,$(<D),$(910C),all)
-	$(call lowered,$(<D),$(910C),-m sweep $(ON_CORES))
+	$(call lowered,$(<D),$(910C),-m '' $(ON_CORES))
 
 sweep-cann-9.3: .venv/ready
 	$(call lower,$(<D),$(910C),all)

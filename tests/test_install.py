@@ -87,7 +87,7 @@ def test_only_an_extra_asks_for_a_triton(wheel):
     assert [name for name in always if name.startswith(("torch", "triton"))] == ["torch>=2.7"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.sweep)])
 def test_an_install_adds_only_this_package_and_passes_check(source, repository, wheel, environment, tmp_path):
     programs, packages = environment
     arguments = ("--no-index", wheel) if source == "wheel" else (f"git+{repository.as_uri()}",)

@@ -59,9 +59,10 @@ def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
 
     usual = AttentionShape(12, 1)
     default = default_config(12, device_type)
-    yield from warm(usual, [default, *_tuned(soc, usual, default)])
+    yield from warm(usual)
     if scope == "quick":
         return
+    yield from warm(usual, _tuned(soc, usual, default))
     yield from warm(usual, [default_config(12, "npu")])  # Ascend's pipeline compiles for a GPU too, which can run it.
     for shape, configs in shipped_configs(soc, runners_up=scope == "all").items():
         yield from warm(shape, configs)
@@ -90,10 +91,10 @@ def selections(soc: str, scope: str) -> Iterator[tuple[IndexerCall, SelectConfig
         return product(indexer_warmup.calls(shape, [index_type], torch.device("meta"), CORES[soc], [top_k]), [config])
 
     yield from warm()
-    for config in _tuned(soc, usual, default):
-        yield from islice(warm(config=config), 1)
     if scope == "quick":
         return
+    for config in _tuned(soc, usual, default):
+        yield from islice(warm(config=config), 1)
     largest = list(warm(IndexerShape(16, 1, 256), top_k=2048))
     yield from largest if scope == "all" else largest[-2:]
     if scope == "all":

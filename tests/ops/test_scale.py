@@ -45,7 +45,7 @@ def test_canns_workspace_does_not_grow_with_rows_of_many_heads(cann_calls):
 
 
 @pytest.mark.interpreter
-@pytest.mark.parametrize("op", ["blocks", "slots", "select"])
+@pytest.mark.parametrize("op", ["blocks", "slots", pytest.param("select", marks=pytest.mark.sweep)])
 def test_ten_times_the_requests_take_the_kernels_at_most_ten_times_the_traffic(triton_run, memory, op):
     traffic = []
     for count in 1, 10:

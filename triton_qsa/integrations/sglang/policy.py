@@ -1,5 +1,6 @@
 """What SGLang's own kernels can do, and what its pool describes."""
 
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +22,7 @@ def sglang_takes(q: Tensor, k_cache: Tensor, context_parallel: bool = False) -> 
     return not context_parallel and (q.shape[-2], k_cache.shape[-2]) in NPU_HEADS
 
 
+@cache
 def unservable(sglang: Any, layer: Any) -> str | None:
     """Why the pool and the backend's metadata don't describe this attention, or None."""
     if sglang._fp4_kv(layer.layer_id) is not None:
