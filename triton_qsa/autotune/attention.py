@@ -20,7 +20,7 @@ from triton_qsa.core.attention.config import MAX_CHUNK_MIB, MAX_QUERIES, MAX_TIL
 from triton_qsa.core.op import Bucket, Shape
 from triton_qsa.core.recordings import read_windows
 from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, row_width
-from triton_qsa.kernels.attention.tiling import padded_rows, tiling
+from triton_qsa.kernels.attention.tiling import fill_cores, padded_rows, tiling
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
 # A bucket can't tell decode from verify, so two workloads have both.
@@ -104,7 +104,11 @@ class Attention(Tunable):
         if not config.queries:
             return None
         _, shape, rows, width, table_tokens = bucket
+        if not config.staged:  # A GPU reads no context whole, and its segment only limits the splits.
+            queries, spare_cores, max_share = fill_cores(config, rows, shape.kv_heads, cores)
+            limit = config.segment if spare_cores > 1 else config.chunk_mib
+            return padded_rows(config.queries, shape.group), queries, max_share, limit, *config.options.items()
         dtype = getattr(torch, shape.dtype)
         sizes = tiling(config, rows, shape.group, shape.kv_heads, shape.dim, dtype, width // BLOCK_SIZE, cores)
         read_whole = min(config.max_context * width, table_tokens)
-        return sizes, config.segment, config.staged, read_whole, *config.options.items()
+        return sizes, config.segment, read_whole, *config.options.items()

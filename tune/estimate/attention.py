@@ -107,7 +107,7 @@ class _Walk(NamedTuple):
 
 @lru_cache(maxsize=4)
 def _walk(call: Call, config: TileConfig, sizes: Tiling | None, cores: int, rows: tuple[int, ...]) -> _Walk:
-    with patch("triton_qsa.kernels.attention.launch.tiling", return_value=sizes):
+    with patch("triton_qsa.kernels.attention.staged.tiling", return_value=sizes):
         launches, done = _record(call, call.arguments(torch.tensor(rows), "cpu"), config, cores)
     runs = [(own, list(execute(own, PLAIN[call.source]))) for own in launches]
     return _Walk(runs, 0.0 if done is None else float(done.float().mean()))

@@ -17,7 +17,7 @@ from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlot
 from triton_qsa.core.attention.config import default_config
 from triton_qsa.core.attention.op import AttentionShape
 from triton_qsa.core.sizes import SHIPPED_SHAPES
-from triton_qsa.kernels.attention import launch
+from triton_qsa.kernels.attention import launch, staged
 from triton_qsa.kernels.attention.tiling import tiling
 from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.launcher import compiling_only
@@ -103,10 +103,20 @@ def test_ten_times_the_rows_need_no_more_programs_and_no_more_workspace(monkeypa
     assert tenfold.bytes <= 124 * 2**20
 
 
+@pytest.mark.parametrize("heads", [(24, 2), (2, 1), (64, 1)], ids=str)
+@pytest.mark.parametrize("top_k", [512, 2048])
+@pytest.mark.parametrize("rows", [1, 64, 8192, 81_920])
+def test_a_gpus_kernels_need_no_more_workspace(monkeypatch, heads, top_k, rows):
+    dry = DryRun(monkeypatch, 132)
+    dry.attend("blocks", rows, heads, top_k, staged=False, segment=128)
+    assert not dry.ops
+    assert dry.bytes <= 128 * 2**20
+
+
 def test_chunks_of_rows_give_the_same_bits(triton_run, monkeypatch):
     b = batch((100, 14), (30, 11), heads=(24, 2))
     whole = triton_run.both(b, path="tile")
-    monkeypatch.setattr(launch, "tiling", lambda *call: replace(tiling(*call), chunk_tiles=1))
+    monkeypatch.setattr(staged, "tiling", lambda *call: replace(tiling(*call), chunk_tiles=1))
     assert all(map(torch.equal, triton_run.both(b, path="tile"), whole))
 
 
@@ -120,7 +130,7 @@ def test_no_configuration_needs_more_workspace(monkeypatch, segment, queries, ro
 
 
 def test_few_rows_in_several_chunks_are_not_split():
-    config = msgspec.structs.replace(default_config(4, "cuda"), chunk_mib=1)
+    config = msgspec.structs.replace(default_config(4, "npu"), chunk_mib=1, segment=128)
     sizes = tiling(config, 200, 4, 1, 256, torch.bfloat16, 2048, 132)
     assert (sizes.chunk_tiles * sizes.queries < 200, sizes.splits) == (True, 1)
 

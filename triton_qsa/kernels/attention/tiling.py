@@ -28,6 +28,17 @@ def heads_at_a_time(group: int) -> int:
     return min(power_of_two(group, 2), 16)
 
 
+def fill_cores(config: TileConfig, rows: int, kv_heads: int, cores: int) -> tuple[int, int, float]:
+    """The rows in a tile, the cores that each of its KV heads may be split over, and the largest share worth a tile.
+
+    Tiles shrink until the cores' last turn is full. A multiple of DRAFT_ROWS keeps a request's draft rows together.
+    """
+    turns = ceil(ceil(rows / config.queries) * kv_heads / cores)
+    queries = min(config.queries, rows, DRAFT_ROWS * ceil(rows * kv_heads / (turns * cores * DRAFT_ROWS)))
+    spare_cores = cores // (ceil(rows / queries) * kv_heads)
+    return queries, spare_cores, 1.0 if spare_cores > 1 else config.max_share  # The row path would leave them idle.
+
+
 @dataclass(frozen=True)
 class Tiling:
     queries: int  # Rows in a tile.
@@ -44,7 +55,7 @@ class Tiling:
     blocks: int  # Blocks in a row.
 
     plan: tuple[Buffer, ...]
-    workspace: tuple[Buffer, ...]  # The tile kernel's. The fused kernel needs none.
+    workspace: tuple[Buffer, ...]
     parts: tuple[Buffer, ...]  # The splits' results. There are none if no union is split.
 
 
@@ -90,17 +101,11 @@ def tiling(
 ) -> Tiling:
     tile_rows, lanes = padded_rows(config.queries, group), power_of_two(config.queries, 16)
     segment, room = config.segment, config.chunk_mib * 2**20
-    if config.staged:
-        per_program = sum(buffer.nbytes for buffer in _workspace(1, tile_rows, lanes, segment, dim, dtype))
-        cores = min(cores, WORKSPACE_BYTES // per_program)
-        room = min(room, TOTAL_BYTES - cores * per_program)
+    per_program = sum(buffer.nbytes for buffer in _workspace(1, tile_rows, lanes, segment, dim, dtype))
+    cores = min(cores, WORKSPACE_BYTES // per_program)
+    room = min(room, TOTAL_BYTES - cores * per_program)
 
-    # Tiles shrink until the cores' last turn is full. With few rows, their unions are then split as well.
-    # A multiple of DRAFT_ROWS keeps a request's draft rows together.
-    turns = ceil(ceil(rows / config.queries) * kv_heads / cores)
-    queries = min(config.queries, rows, DRAFT_ROWS * ceil(rows * kv_heads / (turns * cores * DRAFT_ROWS)))
-    spare_cores = cores // (ceil(rows / queries) * kv_heads)
-    max_share = 1.0 if spare_cores > 1 else config.max_share  # The row path would leave them idle.
+    queries, spare_cores, max_share = fill_cores(config, rows, kv_heads, cores)
     most = max(config.queries * MAX_ENTRIES_PER_ROW, DRAFT_ROWS * (top_k + 1))  # Small tiles hold unshared rows.
     entries = min(queries * (top_k * max_share + 1), most)
     segments = ceil(entries / (segment // BLOCK_SIZE))
@@ -117,7 +122,7 @@ def tiling(
         queries=queries, chunk_tiles=tiles, segments=segments, splits=splits, programs=programs, max_share=max_share,
         rows=tile_rows, lanes=lanes, heads=heads_at_a_time(group), blocks=blocks,
         plan=_plan(tiles, queries, capacity, blocks, cores),
-        workspace=_workspace(programs, tile_rows, lanes, segment, dim, dtype) if config.staged else (),
+        workspace=_workspace(programs, tile_rows, lanes, segment, dim, dtype),
         parts=_parts(splits, rows, group * kv_heads, dim) if splits > 1 else (),
     )
 
@@ -127,7 +132,7 @@ class RowSizes:
     splits: int  # Programs that share a row.
     share: int  # The columns that each of them takes.
     programs: int
-    workspace: tuple[Buffer, ...]  # The staged kernel's. The fused kernel needs none.
+    workspace: tuple[Buffer, ...]
     parts: tuple[Buffer, ...]
 
 
@@ -148,17 +153,15 @@ def _row_workspace(programs: int, dim: int, dtype: torch.dtype) -> tuple[Buffer,
 
 @lru_cache(maxsize=1024)
 def row_sizes(
-    staged: bool, rows: int, q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype, columns: int, cores: int,
-    may_split: bool,
+    rows: int, q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype, columns: int, cores: int, may_split: bool
 ) -> RowSizes:
-    if staged:
-        cores = min(cores, WORKSPACE_BYTES // sum(buffer.nbytes for buffer in _row_workspace(1, dim, dtype)))
+    cores = min(cores, WORKSPACE_BYTES // sum(buffer.nbytes for buffer in _row_workspace(1, dim, dtype)))
     steps = max(ceil(columns / WIDE_STEP_TOKENS), 1)
     each = ceil(steps / max(cores // (rows * kv_heads), 1)) if may_split else steps
     splits = ceil(steps / each)
     programs = min(cores, rows * kv_heads * splits)
     return RowSizes(
         splits, each * WIDE_STEP_TOKENS, programs,
-        workspace=_row_workspace(programs, dim, dtype) if staged else (),
+        workspace=_row_workspace(programs, dim, dtype),
         parts=_parts(splits, rows, q_heads, dim) if splits > 1 else (),
     )

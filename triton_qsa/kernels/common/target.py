@@ -21,12 +21,14 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch.torch_version import TorchVersion
 
 from triton_qsa.core.machine import SOCS_950, interpreting, is_3_2
 
 _TARGET = None if interpreting() else triton.runtime.driver.active.get_current_target()
 ASCEND = _TARGET is not None and _TARGET.backend == "npu"
 _IS_950 = _TARGET is not None and str(_TARGET.arch).startswith(SOCS_950)
+HOPPER = _TARGET is not None and _TARGET.arch == 90 and TorchVersion(triton.__version__) >= "3.6"  # With Gluon.
 
 LINE_3_2 = ASCEND and is_3_2(triton.__version__)
 
@@ -51,9 +53,8 @@ else:
 
 
 if ASCEND:
-    VECTOR_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = 2, 1
+    VECTOR_PROGRAMS_PER_CORE = 2
     VECTOR_OPTIONS: dict[str, Any] = {"multibuffer": False}
-    ROW_OPTIONS: dict[str, Any] = {}  # Only the fused row kernel takes them, and that is for a GPU.
     # The tile kernel orders its cores itself, and shares its loops between the vector cores where it can.
     TILE_OPTIONS: dict[str, Any] = {
         "disable_auto_inject_block_sync": True,
@@ -100,9 +101,8 @@ if ASCEND:
             ascend.sync_block_wait("cube", "vector", 1)
 
 else:
-    VECTOR_PROGRAMS_PER_CORE, ROW_PROGRAMS_PER_CORE = (1, 1) if interpreting() else (4, 8)
+    VECTOR_PROGRAMS_PER_CORE = 1 if interpreting() else 4
     VECTOR_OPTIONS = {"num_warps": 8}
-    ROW_OPTIONS = {"num_warps": 4, "num_stages": 2}
     TILE_OPTIONS = {"num_warps": 8, "num_stages": 1}
 
     @triton.jit

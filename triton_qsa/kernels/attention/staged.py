@@ -1,0 +1,83 @@
+"""Launches the kernels for Ascend, whose stages pass their results to each other through a workspace."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks
+from triton_qsa.core.attention.config import STEP_TOKENS, TileConfig
+from triton_qsa.core.sizes import BLOCK_SIZE
+from triton_qsa.kernels.attention.arguments import Arguments, from_row
+from triton_qsa.kernels.attention.combine import combine_kernel
+from triton_qsa.kernels.attention.plan.union import plan_kernel
+from triton_qsa.kernels.attention.rows.staged import row_kernel
+from triton_qsa.kernels.attention.tile import tile_kernel
+from triton_qsa.kernels.attention.tiling import ROW_RUN, ROW_SEGMENT, heads_at_a_time, row_sizes, tiling
+from triton_qsa.kernels.common import target
+from triton_qsa.kernels.common.launcher import launch
+from triton_qsa.kernels.common.workspace import allocate
+
+
+def tile_path(
+    call: AttentionCall, config: TileConfig, inputs: Arguments, selection: Arguments,
+    out: Tensor, lse: Tensor, done: Tensor,
+) -> None:
+    q, group, kv_heads, page_size = call.q, inputs["group"], inputs["kv_heads"], inputs["page_size"]
+    (rows, _, dim), cores = q.shape, target.cores(q.device)
+    sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, call.selection.width // BLOCK_SIZE, cores)
+    plan, workspace, parts = allocate(sizes.plan, q), allocate(sizes.workspace, q), allocate(sizes.parts, q)
+    planning = dict(
+        plan, **selection, done=done, tile_rows=sizes.queries, kv_heads=kv_heads, capacity=plan["entries"].shape[1],
+        max_share=sizes.max_share, max_context=0.0 if page_size % STEP_TOKENS else config.max_context,
+        page_size=page_size, LANES=sizes.lanes, BLOCKS=sizes.blocks, **target.VECTOR_OPTIONS,
+    )
+    tiles = dict(
+        inputs, **_results(out, lse, done, parts), entries=plan["entries"], members=plan["members"],
+        lengths=plan["lengths"], tile_rows=sizes.queries, segments=sizes.segments, splits=sizes.splits,
+        ROWS=sizes.rows, LANES=sizes.lanes, SEGMENT=config.segment,
+    )
+
+    planners = min(cores * target.VECTOR_PROGRAMS_PER_CORE, len(plan["codes"]))
+    chunk_rows = sizes.chunk_tiles * sizes.queries
+    for start in range(0, rows, chunk_rows):
+        count = min(chunk_rows, rows - start)
+        launch(plan_kernel, planners, rows=count, **from_row(start, planning))
+        launch(tile_kernel, sizes.programs, rows=count, **from_row(start, tiles), **workspace, paged=plan["paged"],
+               HEADS=sizes.heads, **target.TILE_OPTIONS | config.options)
+    if parts:
+        _combine(inputs, out, lse, parts, done=done, scale=call.scale, lengths=plan["lengths"],
+                 tile_rows=sizes.queries, SEGMENT=config.segment)
+
+
+def row_path(
+    call: AttentionCall, config: TileConfig, inputs: Arguments, selection: Arguments,
+    out: Tensor, lse: Tensor, done: Tensor | None,
+) -> None:
+    (rows, q_heads, dim), cores = out.shape, target.cores(out.device)
+    sizes = row_sizes(rows, q_heads, inputs["kv_heads"], dim, out.dtype, call.selection.width, cores,
+                      not config.queries and not call.batch_invariant)
+    parts = allocate(sizes.parts, out)
+    block_size = call.selection.block_size if isinstance(call.selection, Blocks) else 0
+    arguments = dict(inputs, **selection, **_results(out, lse, done, parts), rows=rows, splits=sizes.splits,
+                     share=sizes.share, block_size=block_size, table_page_size=inputs["page_size"], run=ROW_RUN)
+    if done is None:  # Flags that are never read save compiling another kernel.
+        arguments.update(done=lse.view(torch.int32), run=1)
+    launch(row_kernel, sizes.programs, **arguments, **allocate(sizes.workspace, out), SEGMENT=ROW_SEGMENT,
+           **target.TILE_OPTIONS)
+    if parts:
+        _combine(inputs, out, lse, parts, done=None, scale=1.0, lengths=None, tile_rows=0, SEGMENT=0)
+
+
+def _results(out: Tensor, lse: Tensor, done: Tensor | None, parts: dict[str, Tensor]) -> Arguments:
+    """Where a kernel writes. If its jobs are split, `combine_kernel` writes the result."""
+    if parts:
+        return dict(out=parts["accs"], lse=parts["row_maxes"], row_sums=parts["row_sums"], done=None)
+    return dict(out=out, lse=lse, row_sums=None, done=done)
+
+
+def _combine(inputs: Arguments, out: Tensor, lse: Tensor, parts: dict[str, Tensor], **own: Any) -> None:
+    (splits, rows, _, dim), group, kv_heads = parts["accs"].shape, inputs["group"], inputs["kv_heads"]
+    launch(combine_kernel, min(target.cores(out.device) * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),
+           out=out, lse=lse, **parts, rows=rows, group=group, kv_heads=kv_heads, splits=splits,
+           HEADS=heads_at_a_time(group), DIM=dim, **own, **target.VECTOR_OPTIONS)
