@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 from triton_qsa.core import __version__ as __version__
 
 if TYPE_CHECKING:
-    from triton_qsa.ops.attention import block_sparse_attention, explain, sparse_attention, warmup
+    from triton_qsa.ops.attention import (
+        block_sparse_attention,
+        explain,
+        packed_sparse_attention,
+        sparse_attention,
+        warmup,
+    )
     from triton_qsa.ops.merge import merge_attention
     from triton_qsa.ops.select import explain_indexer, select_blocks, select_paged_blocks, warmup_indexer
 
@@ -16,6 +22,7 @@ __all__ = [
     "explain",
     "explain_indexer",
     "merge_attention",
+    "packed_sparse_attention",
     "select_blocks",
     "select_paged_blocks",
     "sparse_attention",

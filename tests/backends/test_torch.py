@@ -32,14 +32,14 @@ def scoring(paged, requests=REQUESTS, lengths=LENGTHS, device="cpu"):
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("on_host", [False, True])
 def test_both_ways_select_the_same(monkeypatch, paged, on_host):
-    monkeypatch.setattr(backend, "_on_host", lambda _: on_host)
+    monkeypatch.setattr(backend.indexer, "_on_host", lambda _: on_host)
     call, expected = scoring(paged)
     assert backend.select(call, CONFIG).tolist() == expected
 
 
 @pytest.mark.parametrize("on_host", [False, True])
 def test_both_ways_pass_over_missing_pages(monkeypatch, on_host):
-    monkeypatch.setattr(backend, "_on_host", lambda _: on_host)
+    monkeypatch.setattr(backend.indexer, "_on_host", lambda _: on_host)
     call, _ = scoring(paged=True)
     call.page_table[:, ::2] = torch.tensor([[-1], [45], [-7]])
     expected = indexer_reference.select_paged(call.q, call.keys[:, :, None], call.page_table, REQUESTS, LENGTHS, 16)
@@ -64,7 +64,7 @@ def test_attentions_temporaries_are_bounded_for_every_shape(rows, heads, width):
 @pytest.mark.parametrize("on_host", [False, True])
 @pytest.mark.parametrize(("rows", "heads", "keys"), [(64, 64, 3), (1, 200, 300)])
 def test_the_indexers_temporaries_are_bounded_for_many_heads(monkeypatch, on_host, rows, heads, keys):
-    monkeypatch.setattr(backend, "_on_host", lambda _: on_host)
+    monkeypatch.setattr(backend.indexer, "_on_host", lambda _: on_host)
     q, k = (torch.randint(-3, 4, size).bfloat16() for size in ((rows, heads, 64), (keys, 1, 64)))
     call = IndexerCall(q, k[:, 0], None, torch.full((rows,), 0), torch.full((rows,), keys), 2)
     with Allocations() as allocations:

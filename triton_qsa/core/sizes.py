@@ -2,6 +2,7 @@
 
 BLOCK_SIZE = 4  # Tokens in a block. The indexer selects whole blocks, and has one key for each.
 DRAFT_ROWS = 4  # The most rows that a request has in decode, when it verifies draft tokens.
+DOCUMENT_PAGE = 64  # Tokens in one of the overlapping pages through which the kernels read a pack of documents.
 
 MAX_INDEX = 2**30  # Positions, slots and (row, head) pairs stay under this, which leaves room in an int32.
 MAX_WIDTH = 2**21  # Slots in a row: twice the longest context.

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 from triton_qsa.backends import BACKENDS, TRITON
 from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.backward.op import BackwardShape
 from triton_qsa.core.config import KernelConfig
 from triton_qsa.core.files import replace_file
 from triton_qsa.core.indexer.config import SelectConfig
@@ -23,8 +24,15 @@ from triton_qsa.core.op import Bucket, Shape
 FORMAT = 1
 
 # The format names every form of every op. An entry's `op` is one of these.
-Form = Literal["block_sparse_attention", "sparse_attention", "select_blocks", "select_paged_blocks"]
-SHAPES = {form: shape for shape in (AttentionShape, IndexerShape) for form in shape.forms.values()}
+Form = Literal[
+    "block_sparse_attention",
+    "sparse_attention",
+    "block_sparse_attention_backward",
+    "sparse_attention_backward",
+    "select_blocks",
+    "select_paged_blocks",
+]
+SHAPES = {form: shape for shape in (AttentionShape, BackwardShape, IndexerShape) for form in shape.forms.values()}
 
 Candidate = KernelConfig | str  # A configuration of our kernels, or the name of another backend or of a peer.
 Positive = Annotated[int, Meta(ge=1, le=2**31)]

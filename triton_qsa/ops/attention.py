@@ -87,6 +87,35 @@ def block_sparse_attention(
     return (out, lse) if return_lse else out
 
 
+def packed_sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    cu_seqlens: Tensor,
+    softmax_scale: float | None = None,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """Attention in a pack of documents: each token attends to its blocks and its causal tail, in its own document.
+
+    Args:
+        q: [tokens, q_heads, dim], BF16 or FP16.
+        k, v: [tokens, kv_heads, dim].
+        block_indices: [tokens, top_k] blocks, counted from the first token of the row's document. One that is
+            negative, or not complete at the row's position, is ignored.
+        cu_seqlens: [documents + 1], from 0. Document i has the tokens from `cu_seqlens[i]` up to `cu_seqlens[i + 1]`.
+            It is read on the host, so keep it on the CPU to save a sync.
+
+    Returns:
+        [tokens, q_heads, dim] in `q`'s dtype. A token past the last document is zero.
+    """
+    checks.check_pack(q, k, v, block_indices, cu_seqlens)
+    checks.check_scale(softmax_scale)
+    options = softmax_scale, backend, False, False, False
+    return compute.packed_sparse_attention(q, k, v, block_indices, cu_seqlens, *options)[0]
+
+
 def explain(
     q: Tensor,
     k_cache: Tensor,

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from triton_qsa.core.sizes import MAX_INDEX, MAX_WIDTH
+from triton_qsa.core.sizes import DOCUMENT_PAGE, MAX_INDEX, MAX_WIDTH
 
 FLOATS = (torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
@@ -66,18 +67,21 @@ def _over(what: str, size: int, most: int) -> ValueError:
     return ValueError(f"{what} may come to {most}, but come to {size}")
 
 
-def check_query_and_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, layouts: dict[int, str]) -> None:
+def check_query_and_caches(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, layouts: dict[int, str], k: str = "k_cache", v: str = "v_cache"
+) -> None:
+    """`k` and `v` are the caller's names for the caches."""
     _, q_heads, dim = _check_tensor("q", q, {3: "[rows, q_heads, dim]"}, FLOATS, None)
     dtype, device = (q.dtype,), q.device
-    shape = _check_tensor("k_cache", k_cache, layouts, dtype, device)
-    if _check_tensor("v_cache", v_cache, layouts, dtype, device) != shape:
-        raise ValueError(f"v_cache must have k_cache's shape, {list(shape)}, but has {list(v_cache.shape)}")
+    shape = _check_tensor(k, k_cache, layouts, dtype, device)
+    if _check_tensor(v, v_cache, layouts, dtype, device) != shape:
+        raise ValueError(f"{v} must have {k}'s shape, {list(shape)}, but has {list(v_cache.shape)}")
     if dim == 0 or shape[-1] != dim:
-        raise ValueError(f"q and k_cache must have one positive head dimension, but have {dim} and {shape[-1]}")
+        raise ValueError(f"q and {k} must have one positive head dimension, but have {dim} and {shape[-1]}")
     if q_heads == 0 or shape[-2] == 0 or q_heads % shape[-2]:
-        raise ValueError(f"q's heads must be a positive multiple of k_cache's {shape[-2]} heads, but are {q_heads}")
+        raise ValueError(f"q's heads must be a positive multiple of {k}'s {shape[-2]} heads, but are {q_heads}")
     if shape[1] == 0:
-        raise ValueError(f"k_cache must have a positive page size, but has shape {list(shape)}")
+        raise ValueError(f"{k} must have a positive page size, but has shape {list(shape)}")
 
 
 def check_slots(q: Tensor, token_slots: Tensor) -> None:
@@ -101,6 +105,26 @@ def check_blocks(
     _check_tensor("positions", positions, {1: "[rows]"}, INTEGERS, device, rows)
     if not isinstance(block_size, (int, torch.SymInt)):
         raise TypeError(f"block_size must be an int, but is a {type(block_size).__name__}")
+
+
+def check_pack(q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor, cu_seqlens: Tensor) -> None:
+    check_query_and_caches(q, k, v, {3: "[tokens, kv_heads, dim]"}, "k", "v")
+    if k.shape[0] != q.shape[0]:
+        raise ValueError(f"k must have q's {q.shape[0]} tokens, but has {k.shape[0]}")
+    _check_tensor("block_indices", block_indices, {2: "[tokens, top_k]"}, INTEGERS, q.device, q.shape[0])
+    _check_tensor("cu_seqlens", cu_seqlens, {1: "[documents + 1]"}, INTEGERS, None)
+
+
+def check_bounds(bounds: list[int], tokens: int) -> None:
+    if not bounds or bounds[0] != 0:
+        raise ValueError(f"cu_seqlens must start with 0, but starts with {bounds[0] if bounds else 'nothing'}")
+    for place, (start, end) in enumerate(pairwise(bounds)):
+        if end < start:
+            raise ValueError(f"cu_seqlens must never fall, but goes from {start} to {end} after index {place}")
+    if bounds[-1] > tokens:
+        raise ValueError(f"cu_seqlens must end within q's {tokens} tokens, but ends at {bounds[-1]}")
+    if tokens >= MAX_INDEX // DOCUMENT_PAGE:
+        raise _over("a pack's tokens", tokens, MAX_INDEX // DOCUMENT_PAGE - 1)
 
 
 def check_scale(softmax_scale: float | None) -> None:

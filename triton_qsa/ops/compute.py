@@ -11,10 +11,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from triton_qsa.backends import BACKENDS
-from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots, describe, new_result
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks, Documents, TokenSlots, describe, new_result
 from triton_qsa.core.attention.op import ATTENTION
+from triton_qsa.core.backward.arguments import BackwardCall, Gradients
+from triton_qsa.core.backward.op import BACKWARD, BLOCK_BACKWARD, TOKEN_BACKWARD, backward_case
 from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.core.indexer.op import INDEXER
+from triton_qsa.core.op import Case
 from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.dispatch import choice
 from triton_qsa.ops import checks, library
@@ -34,6 +37,22 @@ def _validate(call: AttentionCall) -> None:
             raise ValueError(f"row {rows.start + row} {cause}")
 
 
+def _case(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    selection: TokenSlots | Blocks,
+    softmax_scale: float | None,
+    batch_invariant: bool,
+) -> Case:
+    """A pack has no pages of the user's, so it is dispatched as the token op is."""
+    width, page_table, block_size = selection.width, None, BLOCK_SIZE
+    if type(selection) is Blocks:
+        page_table, block_size = selection.page_table, selection.block_size
+    checks.check_attention_values(q, k_cache.shape[:-2].numel(), width, block_size, softmax_scale)
+    return describe(q, k_cache, v_cache, width, page_table, batch_invariant, block_size, softmax_scale)
+
+
 def decide_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -43,17 +62,21 @@ def decide_attention(
     backend: str,
     batch_invariant: bool,
 ) -> choice.Decision:
-    width, page_table, block_size = selection.width, None, BLOCK_SIZE
-    if isinstance(selection, Blocks):
-        page_table, block_size = selection.page_table, selection.block_size
-    checks.check_attention_values(q, k_cache.shape[:-2].numel(), width, block_size, softmax_scale)
-    case = describe(q, k_cache, v_cache, width, page_table, batch_invariant, block_size, softmax_scale)
-    return choice.decide(case, backend)
+    return choice.decide(_case(q, k_cache, v_cache, selection, softmax_scale, batch_invariant), backend)
 
 
 def decide_selection(call: IndexerCall, backend: str) -> choice.Decision:
     checks.check_selection_values(call.q, call.longest, call.top_k)
     return choice.decide(call.case(), backend)
+
+
+def _call(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, selection: TokenSlots | Blocks, scale: float | None, *options: bool
+) -> AttentionCall:
+    if k_cache.ndim == 3:
+        k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
+    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
+    return AttentionCall(q, k_cache, v_cache, selection, scale, *options)
 
 
 def _attend(
@@ -68,10 +91,7 @@ def _attend(
     batch_invariant: bool,
 ) -> tuple[Tensor, Tensor]:
     decision = decide_attention(q, k_cache, v_cache, selection, softmax_scale, backend, batch_invariant)
-    if k_cache.ndim == 3:
-        k_cache, v_cache = k_cache.unsqueeze(1), v_cache.unsqueeze(1)
-    scale = q.shape[2] ** -0.5 if softmax_scale is None else float(softmax_scale)
-    call = AttentionCall(q, k_cache, v_cache, selection, scale, return_lse, batch_invariant)
+    call = _call(q, k_cache, v_cache, selection, softmax_scale, return_lse, batch_invariant)
     if validate:
         _validate(call)
 
@@ -84,29 +104,58 @@ def _attend(
     return out, lse
 
 
-def attend_slots(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, token_slots: Tensor, *options: Any
-) -> tuple[Tensor, Tensor]:
-    return _attend(q, k_cache, v_cache, TokenSlots(token_slots), *options)
+def _some_column(block_indices: Tensor) -> Tensor:
+    """Backends clamp their indices into the blocks and into the page table, so each needs an element."""
+    return block_indices if block_indices.shape[1] else block_indices.new_full((len(block_indices), 1), -1)
 
 
-def attend_blocks(
+def _blocks(indices: Tensor, page_table: Tensor, request_ids: Tensor, positions: Tensor, block_size: int) -> Blocks:
+    page_table = page_table if page_table.numel() else page_table.new_full((1, 1), _NO_PAGE)
+    return Blocks(_some_column(indices), page_table, request_ids, positions, block_size)
+
+
+def _documents(block_indices: Tensor, cu_seqlens: Tensor) -> Documents:
+    bounds = cu_seqlens.cpu()
+    checks.check_bounds(bounds.tolist(), len(block_indices))
+    return Documents.of(_some_column(block_indices), bounds)
+
+
+# An op's arguments are Q, K and V, then those of its selection, and then five options.
+def attend_slots(q: Tensor, k: Tensor, v: Tensor, token_slots: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    return _attend(q, k, v, TokenSlots(token_slots), *options)
+
+
+def attend_blocks(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _attend(q, k, v, _blocks(*rest[:-5]), *rest[-5:])
+
+
+def attend_pack(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _attend(q, k, v, _documents(*rest[:-5]), *rest[-5:])
+
+
+def differentiate(
     q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_indices: Tensor,
-    page_table: Tensor,
-    request_ids: Tensor,
-    positions: Tensor,
-    block_size: int,
-    *options: Any,
-) -> tuple[Tensor, Tensor]:
-    # Backends clamp their indices into these two, so each needs an element.
-    if block_indices.shape[1] == 0:
-        block_indices = block_indices.new_full((q.shape[0], 1), -1)
-    if page_table.numel() == 0:
-        page_table = page_table.new_full((1, 1), _NO_PAGE)
-    return _attend(q, k_cache, v_cache, Blocks(block_indices, page_table, request_ids, positions, block_size), *options)
+    k: Tensor,
+    v: Tensor,
+    results: list[Tensor],
+    selected: list[Tensor],
+    block_size: int | None,
+    softmax_scale: float | None,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`results` has the output, the LSE and their gradients. `selected` has the tensors of any op's selection."""
+    selection: TokenSlots | Blocks
+    if block_size is not None:
+        selection = _blocks(*selected, block_size)  # type: ignore[call-arg]
+    else:
+        selection = TokenSlots(*selected) if len(selected) == 1 else _documents(*selected)
+    form = TOKEN_BACKWARD if isinstance(selection, TokenSlots) else BLOCK_BACKWARD
+    decision = choice.decide(backward_case(_case(q, k, v, selection, softmax_scale, False), form), backend)
+    call = BackwardCall(_call(q, k, v, selection, softmax_scale, True), *results)
+    if not (selection.indices.numel() and k.numel()):  # Every row is zero, or NaN.
+        return call.out.clone(), k.new_zeros(k.shape), v.new_zeros(v.shape)
+    gradients: Gradients = BACKENDS[decision.backend].ops[BACKWARD](call, decision.config)
+    return gradients.finish(call.forward.scale, k.shape)
 
 
 def select(
@@ -127,6 +176,10 @@ def fake_attention(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return new_result(q)
 
 
+def fake_gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, v))
+
+
 _Result = TypeVar("_Result")
 
 
@@ -136,6 +189,8 @@ def _caller(op: Callable[..., _Result], kernel: Callable[..., _Result]) -> Calla
         traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
         traced = traced or torch.autograd.profiler._is_profiler_enabled
         gradient = q.requires_grad or k.requires_grad or (v is not None and v.requires_grad)
+        if gradient and op is not library.select_blocks and torch.is_grad_enabled():
+            rest = *rest[:-3], True, *rest[-2:]  # The backward pass reads the LSE.
         return (op if traced or gradient or type(q) is not Tensor or q.is_meta else kernel)(q, k, v, *rest)
 
     return call
@@ -143,4 +198,5 @@ def _caller(op: Callable[..., _Result], kernel: Callable[..., _Result]) -> Calla
 
 sparse_attention = _caller(library.sparse_attention, attend_slots)
 block_sparse_attention = _caller(library.block_sparse_attention, attend_blocks)
+packed_sparse_attention = _caller(library.packed_sparse_attention, attend_pack)
 select_blocks = _caller(library.select_blocks, select)

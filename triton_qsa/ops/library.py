@@ -16,7 +16,18 @@ def _lazy(name: str) -> Callable[..., Any]:
 
 
 def _no_backward(*_: Any) -> NoReturn:
-    raise RuntimeError("triton_qsa's attention is for inference and has no gradient; run it under torch.no_grad()")
+    raise RuntimeError("triton_qsa's attention has first derivatives only, and its indexer has none")
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, ...]) -> None:
+    ctx.save_for_backward(*output, *(x for x in inputs if isinstance(x, torch.Tensor)))
+    block_size = None if isinstance(inputs[-6], torch.Tensor) else inputs[-6]
+    ctx.options, ctx.others = (block_size, *inputs[-5:-3]), len(inputs) - 3
+
+
+def _backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    out, lse, q, k, v, *selected = ctx.saved_tensors
+    return *attention_backward(q, k, v, [out, lse, *upstream], selected, *ctx.options), *[None] * ctx.others
 
 
 def _define(name: str, schema: str, kernel: str, fake: str) -> Any:
@@ -24,7 +35,8 @@ def _define(name: str, schema: str, kernel: str, fake: str) -> Any:
     _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, _lazy(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"triton_qsa::{name}", _lazy(fake), lib=_library)
-    torch.library.register_autograd(f"triton_qsa::{name}", _no_backward, lib=_library)
+    backward, save = (_backward, _save) if name.endswith("attention") else (_no_backward, None)
+    torch.library.register_autograd(f"triton_qsa::{name}", backward, setup_context=save, lib=_library)
     return getattr(torch.ops.triton_qsa, name).default
 
 
@@ -35,6 +47,11 @@ _ATTENTION = (
 )
 _SLOTS = "Tensor token_slots"
 _BLOCKS = "Tensor block_indices, Tensor page_table, Tensor request_ids, Tensor positions, SymInt block_size"
+_PACK = "Tensor block_indices, Tensor cu_seqlens"
+_BACKWARD = (
+    "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor[] results, Tensor[] selected, SymInt? block_size, "
+    "Scalar? softmax_scale, str backend) -> (Tensor, Tensor, Tensor)"
+)
 _SELECTION = (
     "(Tensor q, Tensor keys, Tensor? page_table, Tensor firsts, Tensor lasts, SymInt top_k, str backend) -> Tensor"
 )
@@ -43,4 +60,6 @@ sparse_attention = _define("sparse_attention", _ATTENTION.format(_SLOTS), "atten
 block_sparse_attention = _define(
     "block_sparse_attention", _ATTENTION.format(_BLOCKS), "attend_blocks", "fake_attention"
 )
+packed_sparse_attention = _define("packed_sparse_attention", _ATTENTION.format(_PACK), "attend_pack", "fake_attention")
+attention_backward = _define("attention_backward", _BACKWARD, "differentiate", "fake_gradients")
 select_blocks = _define("select_blocks", _SELECTION, "select", "fake_selection")

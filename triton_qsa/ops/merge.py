@@ -25,5 +25,5 @@ def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[
     weights = stacked.softmax(0)  # Unlike exp(part - lse), these sum to 1 however large the scores are.
     merged = torch.zeros_like(outputs[0], dtype=torch.float32, memory_format=torch.contiguous_format)
     for output, weight, empty in zip(outputs, weights[..., None], stacked.isneginf()[..., None], strict=True):
-        merged += (output * weight).masked_fill_(empty, 0)
+        merged += output.masked_fill(empty, 0) * weight.masked_fill(empty, 0)  # Both, so that no NaN enters a gradient.
     return merged.to(outputs[0].dtype), stacked.logsumexp(0)

@@ -46,7 +46,7 @@ class Call:
         return int(self.blocks.page_table.max()) + 1
 
     def slots(self, rows: slice | Tensor) -> Tensor:
-        slots = self.blocks.slots(rows, PAGE_SIZE, self.pages).int()  # type: ignore[arg-type]
+        slots = self.blocks.slots(rows, PAGE_SIZE, self.pages).int()
         return scatter(slots, self.pages * PAGE_SIZE) if self.scattered else slots
 
     def arguments(self, rows: Tensor, device: str) -> AttentionCall:

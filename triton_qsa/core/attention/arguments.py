@@ -9,7 +9,7 @@ from triton_qsa.core import machine
 from triton_qsa.core.attention.op import AttentionShape, attention_bucket
 from triton_qsa.core.attention.paths import paged_cause, row_cause
 from triton_qsa.core.op import Case
-from triton_qsa.core.sizes import BLOCK_SIZE, MAX_INDEX
+from triton_qsa.core.sizes import BLOCK_SIZE, DOCUMENT_PAGE, MAX_INDEX
 
 
 class TokenSlots(NamedTuple):
@@ -21,7 +21,7 @@ class TokenSlots(NamedTuple):
     def width(self) -> int:
         return self.indices.shape[1]
 
-    def slots(self, rows: slice, page_size: int, pages: int) -> Tensor:
+    def slots(self, rows: slice | Tensor, page_size: int, pages: int) -> Tensor:
         """Some rows' slots, as int64 [rows, width]: negative for padding, past the pool for a fault."""
         return self.indices[rows].long()
 
@@ -39,11 +39,11 @@ class Blocks(NamedTuple):
     def width(self) -> int:
         return (self.indices.shape[1] + 1) * self.block_size - 1
 
-    def slots(self, rows: slice, page_size: int, pages: int) -> Tensor:
+    def slots(self, rows: slice | Tensor, page_size: int, pages: int) -> Tensor:
         """As `TokenSlots.slots`: the tokens of each row's complete blocks, then its causal tail."""
         return self.first_slots(rows, page_size, pages, self.block_size)
 
-    def first_slots(self, rows: slice, page_size: int, pages: int, count: int) -> Tensor:
+    def first_slots(self, rows: slice | Tensor, page_size: int, pages: int, count: int) -> Tensor:
         """The same for only the first `count` tokens of each block, and of the tail."""
         blocks, size = self.indices[rows].long(), self.block_size
         request = self.request_ids[rows, None].long()
@@ -58,6 +58,28 @@ class Blocks(NamedTuple):
         page = torch.where((request < requests) & (logical < table_width), page.clamp(-1, pages), pages)
         slots = torch.where((tokens >= 0) & (tokens < length), page * page_size + tokens % page_size, -1)
         return slots.masked_fill_(length > MAX_INDEX, pages * page_size)
+
+
+class Documents(Blocks):
+    """The packed op's selection, in caches of [tokens, 1, kv_heads, dim].
+
+    It is the block op's, on pages that overlap: page p is the DOCUMENT_PAGE tokens from token p on. So each document
+    starts a page, wherever it lies in the pack, and nothing is copied to align its blocks.
+    """
+
+    @classmethod
+    def of(cls, indices: Tensor, bounds: Tensor) -> "Documents":
+        """`bounds` is on the host, and has been checked. The rows past its last are in no document."""
+        device, longest = indices.device, max(bounds.diff().tolist(), default=0)
+        bounds = bounds.to(device, torch.int32, non_blocking=True)
+        tokens = torch.arange(len(indices), dtype=torch.int32, device=device)
+        document = torch.searchsorted(bounds, tokens, right=True, out_int32=True) - 1
+        table = bounds[:, None] + torch.arange(0, longest + 1, DOCUMENT_PAGE, dtype=torch.int32, device=device)
+        return cls(indices, table, document.where(tokens < bounds[-1], -1), tokens - bounds[document], BLOCK_SIZE)
+
+    def first_slots(self, rows: slice | Tensor, page_size: int, pages: int, count: int) -> Tensor:
+        slots = super().first_slots(rows, DOCUMENT_PAGE, pages, count)
+        return torch.where(slots < 0, -1, slots // DOCUMENT_PAGE + slots % DOCUMENT_PAGE)
 
 
 class AttentionCall(NamedTuple):
@@ -75,7 +97,7 @@ class AttentionCall(NamedTuple):
     def pool_slots(self) -> int:
         return self.k_cache.shape[0] * self.k_cache.shape[1]
 
-    def slots(self, rows: slice) -> Tensor:
+    def slots(self, rows: slice | Tensor) -> Tensor:
         return self.selection.slots(rows, self.k_cache.shape[1], self.k_cache.shape[0])
 
     def row_chunks(self, elements: int) -> list[slice]:

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from triton_qsa.core.attention.arguments import AttentionCall, Blocks
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks, Documents
 from triton_qsa.core.attention.paths import page_gap
+from triton_qsa.core.sizes import DOCUMENT_PAGE
 
 Arguments = dict[str, Any]
 
@@ -26,7 +27,7 @@ def selection_of(call: AttentionCall) -> Arguments:
                       positions=_dense_rows(selection.positions),
                       requests=table.shape[0], table_width=table.shape[1], table_stride=table.stride(0))
     return dict(paging, indices=indices, width=indices.shape[1], index_stride=indices.stride(0),
-                pool_slots=call.pool_slots)
+                pool_slots=call.pool_slots * (DOCUMENT_PAGE if isinstance(selection, Documents) else 1))
 
 
 def _strides(x: Tensor) -> list[int]:
@@ -43,11 +44,14 @@ def inputs_of(call: AttentionCall) -> Arguments:
     v_page, v_slot, v_head, v_dim = _strides(call.v_cache)
     if page_size == 1:
         k_slot, v_slot = k_page, v_page
+    k_gap, v_gap = page_gap(call.k_cache), page_gap(call.v_cache)
+    if isinstance(call.selection, Documents):
+        page_size, k_gap, v_gap = DOCUMENT_PAGE, (1 - DOCUMENT_PAGE) * k_slot, (1 - DOCUMENT_PAGE) * v_slot
     return dict(
         q=q, k_cache=call.k_cache, v_cache=call.v_cache, scale=call.scale, group=q_heads // kv_heads, kv_heads=kv_heads,
         q_row_stride=q_row, q_head_stride=q_head, page_size=page_size, DIM=dim,
-        k_page_gap=page_gap(call.k_cache), k_slot_stride=k_slot, k_head_stride=k_head, k_dim_stride=k_dim,
-        v_page_gap=page_gap(call.v_cache), v_slot_stride=v_slot, v_head_stride=v_head, v_dim_stride=v_dim,
+        k_page_gap=k_gap, k_slot_stride=k_slot, k_head_stride=k_head, k_dim_stride=k_dim,
+        v_page_gap=v_gap, v_slot_stride=v_slot, v_head_stride=v_head, v_dim_stride=v_dim,
     )
 
 

@@ -19,15 +19,15 @@ def attend(call: AttentionCall, config: TileConfig) -> tuple[Tensor, Tensor, Ten
     inputs, selection, done = inputs_of(call), selection_of(call), None
     paths = staged if config.staged else gpu
     with target.launching_on(out.device):
-        if _may_tile(call, config):
+        if may_tile(call, config):
             done = out.new_empty((len(out), inputs["kv_heads"]), dtype=torch.int32)
             paths.tile_path(call, config, inputs, selection, out, lse, done)
         paths.row_path(call, config, inputs, selection, out, lse, done)
     return out, lse, done
 
 
-def _may_tile(call: AttentionCall, config: TileConfig) -> bool:
+def may_tile(call: AttentionCall, config: TileConfig) -> bool:
     q, k_cache, v_cache, selection, scale = call[:5]
-    block_size = selection.block_size if isinstance(selection, Blocks) else None
+    block_size = selection.block_size if type(selection) is Blocks else None  # Documents have pages that suit.
     group = q.shape[1] // k_cache.shape[2]
     return config.queries > 0 and not row_cause(k_cache, v_cache, group, selection.width, block_size, scale)

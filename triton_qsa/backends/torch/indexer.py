@@ -1,65 +1,12 @@
-"""Attention and the indexer in plain torch and fp32, on any device, with no sync."""
+"""The indexer in plain torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import product
 from math import ceil
 
 import torch
 from torch import Tensor
 
-from triton_qsa.backends.backend import Backend
-from triton_qsa.core.attention.arguments import AttentionCall, new_result
-from triton_qsa.core.attention.op import ATTENTION
+from triton_qsa.backends.torch.chunks import TorchConfig, cuts
 from triton_qsa.core.indexer.arguments import IndexerCall
-from triton_qsa.core.indexer.op import INDEXER
-
-
-@dataclass(frozen=True)
-class TorchConfig:
-    chunk_elements: int = 2**23  # Of queries, gathered K and scores together. The indexer gets half.
-    chunk_keys: int = 8192
-
-
-def _cuts(size: int, step: int) -> list[slice]:
-    return [slice(start, start + max(step, 1)) for start in range(0, size, max(step, 1))]
-
-
-def attend(call: AttentionCall, config: TorchConfig) -> tuple[Tensor, Tensor]:
-    """It cuts the rows. Where one row is too much, it also cuts the KV heads, the slots and the query heads."""
-    kv_heads, dim = call.k_cache.shape[2:]
-    out, lse = new_result(call.q)
-    q, grouped_out, grouped_lse = (x.unflatten(1, (kv_heads, -1)) for x in (call.q, out, lse))
-    room, group = config.chunk_elements, q.shape[2]
-    heads = min(group, ceil(room / dim))
-    columns = min(call.selection.width, ceil(room / (dim + heads)))
-    pairs = room // (columns * (dim + heads) + heads * dim)  # Of a row and a KV head.
-    # A product's order of sums varies with its size.
-    for rows in _cuts(len(q), 1 if call.batch_invariant else pairs // kv_heads):
-        slots = call.slots(rows)
-        for kv, own in product(_cuts(kv_heads, pairs), _cuts(group, heads)):
-            part = call._replace(k_cache=call.k_cache[:, :, kv], v_cache=call.v_cache[:, :, kv])
-            with torch.autocast(q.device.type, enabled=False):
-                result = _online_softmax(part, q[rows, kv, own].float(), slots.split(columns, dim=1))
-            grouped_out[rows, kv, own], grouped_lse[rows, kv, own] = result
-        call.settle_edge_rows(out[rows], lse[rows], slots)
-    return out, lse
-
-
-def _online_softmax(call: AttentionCall, q: Tensor, pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """An online softmax of [rows, kv_heads, heads, dim] over pieces of the rows' slots."""
-    acc, row_sum = torch.zeros_like(q), torch.zeros_like(q[..., :1])
-    row_max = torch.full_like(row_sum, torch.finfo(q.dtype).min)
-    for slots in pieces:
-        padding = slots < 0
-        k, v = (x.transpose(1, 2) for x in call.gather(slots.clamp(0, call.pool_slots - 1)))
-        v.masked_fill_(padding[:, None, :, None], 0)  # A weight of zero would not silence a NaN.
-        scores = (q @ _dense_float(k).mT).mul_(call.scale).masked_fill_(padding[:, None, None], -torch.inf)
-        new_max = torch.maximum(row_max, scores.amax(-1, keepdim=True))
-        weights, decay = scores.sub_(new_max).exp_(), (row_max - new_max).exp_()
-        row_max, row_sum = new_max, row_sum * decay + weights.sum(-1, keepdim=True)
-        acc.mul_(decay).add_(weights @ _dense_float(v))
-    return acc.div_(row_sum), (row_max + row_sum.log()).squeeze(-1)
 
 
 def select(call: IndexerCall, config: TorchConfig) -> Tensor:
@@ -114,7 +61,7 @@ def _select_in(span: range, call: IndexerCall, starts: Tensor, lengths: Tensor, 
     room, (_, heads, dim) = config.chunk_elements // 2, q.shape
     chunk_keys = ceil(min(config.chunk_keys, len(span), room / max(heads, dim)) / page_size) * page_size
     per_row = (chunk_keys + top_k) * max(heads, 4 if table is None or len(table) == 1 else dim) + heads * dim
-    for rows in _cuts(len(q), room // per_row):
+    for rows in cuts(len(q), room // per_row):
         best, indices = q.new_empty((len(q[rows]), 0), dtype=torch.float32), out[rows, :0]
         for first in span[::chunk_keys]:
             end = min(first + chunk_keys, span.stop)
@@ -157,11 +104,3 @@ def _keep_best(scores: Tensor, indices: Tensor, top_k: int) -> tuple[Tensor, Ten
     places = torch.where(kept, kept.cumsum(1) - 1, top_k)
     best, their_indices = (x.new_full((len(x), top_k + 1), -1).scatter_(1, places, x) for x in (scores, indices))
     return best[:, :top_k], their_indices[:, :top_k]
-
-
-def _dense_float(x: Tensor) -> Tensor:
-    """Casts and reorders in one pass; the product would otherwise copy again."""
-    return x.to(torch.float32, memory_format=torch.contiguous_format)
-
-
-BACKEND = Backend(name="torch", ops={ATTENTION: attend, INDEXER: select}, config=TorchConfig(), batch_invariant=True)
