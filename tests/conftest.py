@@ -21,6 +21,7 @@ from triton_qsa.backends import triton as triton_backend
 from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.bench.measure import poison
 from triton_qsa.core.attention.config import default_config
+from triton_qsa.core.backward.op import BackwardShape
 from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.dispatch import choice, lookup
 from tune.processes import YOUNG_OBJECTS
@@ -131,14 +132,18 @@ def npu(monkeypatch, inline_workers):
 def configure(monkeypatch):
     """Changes fields of the Triton backend's configuration. Tests start from Ascend's, on any device."""
 
-    real_run = BACKENDS["triton"].ops["attention"]
-
     def apply(**fields):
         def run(call, _):
             group = call.q.shape[1] // call.k_cache.shape[2]
-            return real_run(call, replace(default_config(group, "npu"), **fields))
+            return triton_backend.attend(call, replace(default_config(group, "npu"), **fields))
+
+        def run_backward(call, _):
+            shape = BackwardShape(call.out.shape[1], call.forward.k_cache.shape[2])
+            config = shape.default_config("npu" if fields.get("staged", True) else "cuda")
+            return triton_backend.differentiate(call, replace(config, **fields))
 
         monkeypatch.setitem(BACKENDS["triton"].ops, "attention", run)
+        monkeypatch.setitem(BACKENDS["triton"].ops, "backward", run_backward)
 
     apply()
     return apply
@@ -189,3 +194,11 @@ def run(request, triton_run, configure):
     if request.param == "cann" and DEVICE.type != "npu":
         request.getfixturevalue("cann_calls")
     return Runner(request.param)
+
+
+@pytest.fixture(params=["triton", _variant("triton fused", "not_ascend"), _variant("torch", "no_kernel")])
+def train(request, triton_run, configure):
+    """Each backend that has a backward pass, and the Triton backend again with a GPU's kernels."""
+    if request.param == "triton fused":
+        configure(staged=False, segment=128, max_share=1.0)
+    return Runner(request.param.split()[0], fused=request.param == "triton fused")

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.workloads import make_batch
 from triton_qsa.core import machine
 from triton_qsa.core.attention import reference
+from triton_qsa.core.backward import reference as backward_reference
 from triton_qsa.dispatch import choice, lookup
 from triton_qsa.dispatch.journal import PROOF, Journal
 from triton_qsa.dispatch.table import Result
@@ -80,6 +82,24 @@ def indices(values, dtype=torch.int32):
     return torch.as_tensor(values).to(DEVICE, dtype)
 
 
+def pack(lengths, heads=(6, 1), dim=64, top_k=8, padding=0, dtype=torch.bfloat16):
+    """For documents of these lengths: Q, K and V, the packed op's selection, and the tokens that each row reads.
+
+    Rows also list blocks that aren't complete yet, or that lie in the next document.
+    """
+    bounds, tokens = [0, *accumulate(lengths)], sum(lengths) + padding
+    shared = torch.rand(max(lengths, default=0) // 4 + top_k)
+    shared[:1] = 2  # So that no row is empty.
+    blocks = (shared + torch.rand(tokens, len(shared)) / 8).topk(top_k).indices
+    slots = [[] for _ in range(tokens)]
+    for start, end in pairwise(bounds):
+        for row in range(start, end):
+            complete = (row - start + 1) // 4
+            slots[row] = [start + 4 * block + i for block in blocks[row].tolist() if block < complete for i in range(4)]
+            slots[row] += range(start + 4 * complete, row + 1)
+    return tensors(tokens, tokens, heads, dim, dtype), (indices(blocks), torch.tensor(bounds)), slots
+
+
 def rising_scores(rise, dim=64, dtype=torch.bfloat16, tokens=896):
     """The token op's arguments for three rows. The last row's scores rise by about `rise` every 128 tokens."""
     q, k, v = tensors(3, tokens, (12, 1), dim, dtype)
@@ -114,6 +134,39 @@ class Runner:
     def both(self, b, scale=None, *, path):
         return self.blocks(b, scale, path=path), self.slots(*b.as_slots(), scale, path=path)
 
+    def gradients(self, op, qkv, selection, slots, scale=None, *, path, lse=False):
+        """Runs `op` forwards and backwards, for rows that attend to these lists of slots. `path` is the backward's."""
+        qkv = [x.detach().requires_grad_() for x in qkv]
+        with record_paths() as paths:
+            results = op(*qkv, *selection, scale, backend=self.backend, **{"return_lse": True} if lse else {})
+            results = results if lse else [results]
+            upstream = [torch.randn(x.shape).to(x) for x in results]
+            found = torch.autograd.grad(results, qkv, upstream)
+        expected = backward_reference.gradients(qkv, slots, upstream, scale)
+        assert (
+            reference.mismatch([results[0].detach()], reference.attention(*(x.detach() for x in qkv), slots, scale))
+            is None
+        )
+        assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in qkv]
+        assert not (fault := backward_reference.mismatch(found, expected)), fault
+        unselected = torch.ones(qkv[1].shape[:-2].numel(), dtype=torch.bool)
+        unselected[[slot for row in slots for slot in row if slot >= 0]] = False
+        assert not any(x.cpu().flatten(0, -3)[unselected].any() for x in found[1:])
+        assert not found[0].cpu()[[max(row, default=-1) < 0 for row in slots]].any()
+        if self.backend == "triton" and path is not None:
+            self._check_path(paths[1], path)
+        return found
+
+    def pack(self, lengths, heads=(6, 1), dim=64, top_k=8, *, path="tile", padding=0, dtype=torch.bfloat16):
+        """The packed op's `gradients`, for documents of these lengths."""
+        qkv, selection, slots = pack(lengths, heads, dim, top_k, padding, dtype)
+        return self.gradients(triton_qsa.packed_sparse_attention, qkv, selection, slots, path=path)
+
+    def _check_path(self, flags, path):
+        taken = "".join("t" if row.all() else "?" if row.any() else "r" for row in flags.cpu())
+        wanted = {"tile": "t" * len(flags), "row": "r" * len(flags)}.get("row" if self.only_rows else path, path)
+        assert taken == wanted, f"the paths were {taken}, not {wanted}"
+
     def _check(self, op, arguments, options, expected, path):
         q = arguments[0]
         with record_paths() as paths:
@@ -125,9 +178,7 @@ class Runner:
         assert not out.cpu()[expected[1] == -torch.inf].any()
 
         if self.backend == "triton" and path is not None:
-            taken = "".join("t" if row.all() else "?" if row.any() else "r" for row in paths[0].cpu())
-            wanted = {"tile": "t" * len(q), "row": "r" * len(q)}.get("row" if self.only_rows else path, path)
-            assert taken == wanted, f"the paths were {taken}, not {wanted}"
+            self._check_path(paths[0], path)
         else:
             assert not paths
         return out

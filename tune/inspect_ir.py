@@ -6,7 +6,7 @@ from math import prod
 
 FAILED = "error: the compiler ended with status"
 SPACES = {"ub": "UB", "cbuf": "L1", "cc": "L0C"}
-HAND_ORDERED_CUBES = ("tile_kernel_mix_aic", "row_kernel_mix_aic", "select_kernel_mix_aic")
+HAND_ORDERED_CUBES = ("tile_kernel_mix_aic", "row_kernel_mix_aic", "backward_kernel_mix_aic", "select_kernel_mix_aic")
 LONGEST_SCALAR_LOOP = 64  # Elements. Index vectors of up to this length may be walked one by one.
 
 _MEMREF = r"memref<(?P<shape>(?:[\d?]+x)*)(?P<type>[a-z]+(?P<bits>\d+))\b.*?address_space<(?P<space>\w+)>>"

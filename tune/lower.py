@@ -18,15 +18,18 @@ from msgspec.structs import replace
 from triton_qsa.core.attention.arguments import AttentionCall
 from triton_qsa.core.attention.config import MAX_TILE_ROWS, TileConfig, default_config
 from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.backward.arguments import BackwardCall
+from triton_qsa.core.backward.op import BackwardShape
 from triton_qsa.core.config import COMPILER_OPTIONS
 from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.core.indexer.config import SelectConfig
 from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.core.machine import versions
 from triton_qsa.core.op import Shape
-from triton_qsa.core.sizes import DIMS, SORT_SIZES
+from triton_qsa.core.sizes import DIMS, SHIPPED_SHAPES, SORT_SIZES
 from triton_qsa.dispatch import lookup, table
 from triton_qsa.kernels.attention import warmup as attention_warmup
+from triton_qsa.kernels.backward import warmup as backward_warmup
 from triton_qsa.kernels.indexer import warmup as indexer_warmup
 from tune import inspect_ir
 from tune.chip.rates import SOCS
@@ -60,6 +63,7 @@ def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
     usual = AttentionShape(12, 1)
     default = default_config(12, device_type)
     yield from warm(usual)
+    yield from islice(warm(AttentionShape(4, 1), [], (torch.int64,) * 4, SORT_SIZES[-1:]), 3, 4)  # The fullest plan.
     if scope == "quick":
         return
     yield from warm(usual, _tuned(soc, usual, default))
@@ -73,10 +77,25 @@ def calls(soc: str, scope: str) -> Iterator[tuple[AttentionCall, TileConfig]]:
     for dim, dtype in product(DIMS, ("bfloat16", "float16")):
         for group in range(1, MAX_TILE_ROWS + 2):
             yield from warm(AttentionShape(group, 1, dim, dtype))
-        for index_types in all_index_types:
-            yield from warm(AttentionShape(12, 1, dim, dtype), index_types=index_types)
+        yield from warm(AttentionShape(12, 1, dim, dtype), index_types=all_index_types[-1])
     for group, index_types in product((4, 12), all_index_types):
         yield from warm(AttentionShape(group, 1), index_types=index_types, top_ks=SORT_SIZES)
+
+
+def backward_calls(soc: str, scope: str) -> Iterator[tuple[BackwardCall, TileConfig]]:
+    """The same for the backward pass. Its plan is the forward pass's."""
+    device_type = "cuda" if soc == GPU else "npu"
+    usual = BackwardShape(12, 1)
+    shapes, default = [usual], usual.default_config(device_type)
+    if scope != "quick":
+        shapes += [BackwardShape(*heads) for heads in SHIPPED_SHAPES]
+    if scope == "all":
+        sizes = product((1, 12, MAX_TILE_ROWS), DIMS, ("bfloat16", "float16"))
+        shapes += [BackwardShape(group, 1, dim, dtype) for group, dim, dtype in sizes]
+    changes = [] if scope == "quick" else variants(usual, False, device_type)
+    pairs = [(shape, shape.default_config(device_type)) for shape in shapes]
+    for shape, config in *pairs, *((usual, replace(default, **own)) for own in changes):
+        yield next(backward_warmup.calls(shape, (torch.int32,) * 4, torch.device("meta"), CORES[soc], [512])), config
 
 
 def selections(soc: str, scope: str) -> Iterator[tuple[IndexerCall, SelectConfig]]:
@@ -149,12 +168,14 @@ def lower(soc: str, scope: str) -> tuple[int, int]:
     with standin_device(soc) as launches:
         from triton_qsa.bench.probes.catalogue import PROBES, WORDS_IN_L2, Bench
         from triton_qsa.kernels.attention.launch import attend
+        from triton_qsa.kernels.backward.launch import differentiate
         from triton_qsa.kernels.indexer.launch import select
 
         bench = Bench(torch.device("meta"), WORDS_IN_L2)
         every: Iterable[Callable[[], object]] = chain(
             (partial(select, *arguments) for arguments in selections(soc, scope)),
             (partial(attend, *arguments) for arguments in calls(soc, scope)),
+            (partial(differentiate, *arguments) for arguments in backward_calls(soc, scope)),
             (partial(probe, bench, 2) for probe in PROBES.values()),
         )
         for call in every:

@@ -18,11 +18,14 @@ from triton_qsa.bench.layer import print_layers
 from triton_qsa.bench.workloads import chosen_inputs, is_decode, mean_context, valid_slots
 from triton_qsa.cli.options import add_inputs
 from triton_qsa.core.attention.config import TileConfig
-from triton_qsa.core.attention.op import BLOCK_OP, TOKEN_OP, AttentionShape, attention_bucket
+from triton_qsa.core.attention.op import BLOCK_OP, TOKEN_OP, AttentionShape
+from triton_qsa.core.backward.op import BLOCK_BACKWARD, TOKEN_BACKWARD
 from triton_qsa.core.indexer.config import SelectConfig
 from triton_qsa.core.indexer.op import IndexerShape, indexer_bucket
+from triton_qsa.core.op import bucket_of
 from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.dispatch.lookup import first_config
+from triton_qsa.dispatch.table import SHAPES
 from triton_qsa.kernels.attention.plan import PLAN_KERNELS
 from tune.chip.rates import CAUTIOUS, MODELLED, SOCS, shipped
 from tune.chip.run import SCHEDULE, best_source
@@ -36,6 +39,7 @@ from tune.processes import in_new_processes
 from tune.standin_device import standin_device, standin_stack
 
 OPS = BLOCK_OP, TOKEN_OP
+BACKWARD_OF = {BLOCK_OP: BLOCK_BACKWARD, TOKEN_OP: TOKEN_BACKWARD}
 DEFAULT_SOC = "Ascend910_9362"
 PACKED_CANN_US = 3.17  # Per row and KV head at 2,048 slots, as profiled by Huawei on 20 cores.
 Record = dict[str, Any]
@@ -43,7 +47,7 @@ Record = dict[str, Any]
 
 def _finish(args: argparse.Namespace, case: Record, result: Estimate) -> Record:
     record = case | {"soc": args.soc} | result.record(args.figures)
-    if record["op"] in OPS:
+    if "tile_share" in record:
         record["planning_us"] = sum(record["kernels"].get(name.removesuffix("_kernel"), 0) for name in PLAN_KERNELS)
     print(*_lines(record, args), sep="\n", flush=True)
     if args.timeline:
@@ -57,8 +61,8 @@ def model(args: argparse.Namespace, op: str, shapes: list[tuple[int, int]]) -> l
     with standin_device(args.soc) as launches:
         for name, blocks, scattered in chosen_inputs(args):
             for heads in shapes if op == TOKEN_OP or not scattered else ():
-                table_tokens = blocks.page_table.shape[1] * PAGE_SIZE if op == BLOCK_OP else None
-                bucket = attention_bucket(AttentionShape(*heads), len(blocks.positions), blocks.width, table_tokens)
+                table_tokens = blocks.page_table.shape[1] * PAGE_SIZE
+                bucket = bucket_of(op, SHAPES[op](*heads), *blocks.indices.shape, table_tokens)
                 config = first_config(bucket, standin_stack(args.soc))
                 assert isinstance(config, TileConfig)
                 call = Call(launches, op, blocks, heads, scattered, args.source)
@@ -66,13 +70,13 @@ def model(args: argparse.Namespace, op: str, shapes: list[tuple[int, int]]) -> l
                 case = {
                     "op": op,
                     "workload": name,
-                    "shape": bucket.shape.label,
+                    "shape": AttentionShape(*heads).label,
                     "q_heads": heads[0],
                     "kv_heads": heads[1],
                 }
                 size = {"rows": len(blocks.positions), "context": mean_context(blocks), "tile_share": tile_share}
                 baseline = {"baseline_us": PACKED_CANN_US * heads[1] * valid_slots(blocks) / 2048}
-                records.append(_finish(args, case | size | baseline, result))
+                records.append(_finish(args, case | size | (baseline if op in OPS else {"baseline_us": None}), result))
     return records
 
 
@@ -113,7 +117,7 @@ def _lines(record: Record, args: argparse.Namespace) -> list[str]:
     total = record["modelled_us"]
     ratios = "{:8.2f}{:9.2f}".format(*_ratios(record)) if record["baseline_us"] else f"{'-':>8}{'-':>9}"
     pipes = {pipe.replace("vector0", "vector"): us for pipe, us in record["pipes"].items() if "vector1" not in pipe}
-    line = f"{record['op']:23}{record['workload']:13} {record['shape']:7}{total:11.0f}{ratios}"
+    line = f"{record['op']:32}{record['workload']:13} {record['shape']:7}{total:11.0f}{ratios}"
     busiest = ", ".join(_largest(pipes, args.pipes, total))
     if "cube_floor_us" in record:
         line += f"{'':13}  {busiest}; the cube's floor is {record['cube_floor_us'] / total:.0%} of it"
@@ -124,11 +128,21 @@ def _lines(record: Record, args: argparse.Namespace) -> list[str]:
     return [line, *_largest(path, args.path, total)]
 
 
+def _print_backward(op: str, records: list[Record]) -> None:
+    forward = {(record["workload"], record["shape"]): record for record in records if record["op"] == op}
+    pairs = [(own, forward[own["workload"], own["shape"]]) for own in records if own["op"] == BACKWARD_OF[op]]
+    for figure in ("modelled", "cautious") if pairs else ():
+        ratios = [own[f"{figure}_us"] / other[f"{figure}_us"] for own, other in pairs]
+        times = f"{geometric_mean(ratios):.2f} times as long as the forward pass, and at most {max(ratios):.2f}"
+        print(f"{BACKWARD_OF[op]}: {figure}, it takes {times}")
+
+
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tune.model", description=__doc__)
     add = parser.add_argument
     add("--soc", choices=SOCS, help=f"by default, that of --rates, or else {DEFAULT_SOC}")
     add("--op", nargs="*", choices=OPS, default=OPS)
+    add("--backward", action="store_true", help="add each op's backward pass, and compare it with the forward one")
     add_inputs(parser)
     add("--pipes", type=int, default=2, metavar="N", help="show the N busiest pipes")
     add("--path", type=int, default=0, metavar="N", help="show the N largest parts of the critical path")
@@ -154,16 +168,19 @@ def main() -> int:
     print(f"Modelled for {args.soc}, from the {source}. A ratio is packed CANN's time, measured on a 910B4, over ours.")
     if args.indexer:
         print("For the indexer, it is the modelled time of writing all the scores and sorting them, over ours.")
-    print(f"{'op':23}{'workload':14}{'heads':7}modelled us   ratio cautious  tiled  plan  busiest pipes", flush=True)
+    print(f"{'op':32}{'workload':14}{'heads':7}modelled us   ratio cautious  tiled  plan  busiest pipes", flush=True)
     halves = filter(None, (args.heads[::2], args.heads[1::2]) if len(args.op) == 1 else (args.heads,))
-    jobs = [partial(model, args, op, shapes) for shapes in halves for op in args.op]
+    ops = [*args.op, *(BACKWARD_OF[op] for op in args.op if args.backward)]
+    jobs = [partial(model, args, op, shapes) for shapes in halves for op in ops]
     jobs += [partial(model_selection, args, *shape) for shape in args.indexer]
     records = [record for own in in_new_processes(jobs) for record in own]
     for op in dict.fromkeys(record["op"] for record in records if record["baseline_us"]):
         ratios, cautious = zip(*(_ratios(record) for record in records if record["op"] == op), strict=True)
         means = f"{geometric_mean(ratios):.2f}x (cautious {geometric_mean(cautious):.2f}x)"
         print(f"{op}: modelled geometric mean {means}, least {min(ratios):.2f}x (cautious {min(cautious):.2f}x)")
-    selections = (record for record in records if record["op"] not in OPS)
+    for op in args.op if args.backward else ():
+        _print_backward(op, records)
+    selections = (record for record in records if "cube_floor_us" in record)
     print_layers("modelled", "modelled_us", selections, (record for record in records if record["op"] == BLOCK_OP))
     if args.json:
         args.json.write_text(json.dumps(records, indent=1))

@@ -6,11 +6,14 @@ import torch
 from msgspec.structs import replace
 
 from tests.support import batch, indices, rising_scores, tensors
+from triton_qsa import block_sparse_attention
 from triton_qsa.backends.triton import forcing
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.workloads import request_rows
 from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.attention.reference import expand_blocks
+from triton_qsa.core.backward.op import BackwardShape
 from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.kernels.common import target
 from tune.chip.schedule.core import ScheduleCore
@@ -86,6 +89,22 @@ def test_the_tuners_tiles_for_smaller_groups(triton_run, configure, cores, group
     triton_run.blocks(batch((3000, queries), (300, queries), heads=(group, 1), dim=256, top_k=100), path="tile")
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [{}, *(pytest.param(own, marks=pytest.mark.sweep) for own in variants(BackwardShape(12, 1), True))],
+    ids=str,
+)
+def test_the_backward_pass(triton_run, configure, cores, changes):
+    """The two programs add to the same slots. Their tiles are gathered and read in place, and the last one is short."""
+    configure(**changes)
+    b = batch((3000, 10), (600, 10), (5, 3), heads=(24, 2), dim=256, top_k=100)
+    triton_run.gradients(block_sparse_attention, b[:3], b[3:], expand_blocks(*b[3:], 64), path="tile")
+
+
+def test_a_pack(triton_run):
+    triton_run.pack([3, 0, 13, 5], heads=(12, 1), dim=256)
+
+
 @pytest.fixture
 def spare_core(monkeypatch):
     """triton-ascend 3.2.0 has the second vector core repeat the first's code, with its stores switched off.
@@ -94,7 +113,7 @@ def spare_core(monkeypatch):
     tests show that whatever it reads, it stores nothing, stays inside every tensor and keeps to the flags.
     """
     load, noise = ScheduleCore.load, np.random.default_rng(0)
-    state = "states", "kept_grades", "kept_indices", "references", "sums", "acc", "acc_stats"
+    state = "states", "kept_grades", "kept_indices", "references", "sums", "acc", "acc_stats", "totals"
 
     def racing_load(core, source, buffer, text):
         if core.name != "vector1" or source.name not in state:

@@ -2,13 +2,15 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import triton_qsa
-from tests.support import batch
+from tests.support import batch, pack
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +24,14 @@ def test_opcheck(backend, return_lse):
     b = batch((20, 3))
     options = None, backend, return_lse, False, False
     ops = torch.ops.triton_qsa
-    for op, arguments in (ops.block_sparse_attention, (*b, 4)), (ops.sparse_attention, b.as_slots()):
+    qkv, selection, _ = pack([2, 5])
+    for x in (*b[:3], *qkv) if return_lse else ():
+        x.requires_grad_()
+    for op, arguments in (
+        (ops.block_sparse_attention, (*b, 4)),
+        (ops.sparse_attention, b.as_slots()),
+        (ops.packed_sparse_attention, (*qkv, *selection)),
+    ):
         assert set(torch.library.opcheck(op, (*arguments, *options)).values()) == {"SUCCESS"}
 
 
@@ -52,12 +61,30 @@ def test_the_profiler_sees_the_op():
     assert "triton_qsa::sparse_attention" in {event.name for event in profile.events()}
 
 
-def test_a_gradient_is_refused():
+@pytest.mark.parametrize("wrapper", ["compile", "checkpoint", "reentrant checkpoint"])
+def test_gradients_are_the_same_through(wrapper):
+    qkv, selection, _ = pack([9, 14])
+
+    def layer(*qkv):
+        return triton_qsa.packed_sparse_attention(*qkv, *selection, 0.1).square()
+
+    def gradients(function):
+        leaves = [x.clone().requires_grad_() for x in qkv]
+        function(*leaves).sum().backward()
+        return [x.grad for x in leaves]
+
+    wrapped = partial(checkpoint, layer, use_reentrant=wrapper != "checkpoint")
+    if wrapper == "compile":
+        wrapped = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    torch.testing.assert_close(gradients(wrapped), gradients(layer))
+
+
+def test_a_second_derivative_is_refused():
     b = batch((20, 3))
-    b.q.requires_grad_()
-    for out in triton_qsa.block_sparse_attention(*b), triton_qsa.sparse_attention(*b.as_slots()):
-        with pytest.raises(RuntimeError, match="is for inference and has no gradient"):
-            out.sum().backward()
+    out = triton_qsa.block_sparse_attention(b.q.requires_grad_(), *b[1:])
+    (dq,) = torch.autograd.grad(out.sum(), b.q, create_graph=True)
+    with pytest.raises(RuntimeError, match="has first derivatives only"):
+        dq.sum().backward()
 
 
 def test_inference_mode():
@@ -157,6 +184,7 @@ torch.testing.assert_close(torch.export.load(f"{sys.argv[1]}/program.pt2").modul
     [
         ("sparse_attention", "q k_cache v_cache token_slots {}"),
         ("block_sparse_attention", "q k_cache v_cache block_indices page_table request_ids positions block_size {}"),
+        ("packed_sparse_attention", "q k_cache v_cache block_indices cu_seqlens {}"),
         ("select_blocks", "q keys page_table firsts lasts top_k backend"),
     ],
 )

@@ -23,10 +23,12 @@ class WatchedMemory:
         self.any_mask = False
         launch = GridExecutor.__call__
         load, store = interpreter_builder.create_masked_load, interpreter_builder.create_masked_store
+        atomic = interpreter_builder.create_atomic_rmw
 
         def watched_launch(executor, *args, **kwargs):
             self.spans = [self._span(x) for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor) and x.numel()]
-            self.any_mask = ".gpu." in executor.fn.__module__  # A GPU never touches a masked lane.
+            # A GPU never touches a masked lane.
+            self.any_mask = any(word in executor.fn.__module__ for word in (".gpu.", ".fused"))
             return launch(executor, *args, **kwargs)
 
         def watched_load(pointers, mask, *rest):
@@ -37,6 +39,11 @@ class WatchedMemory:
             self._check("store", pointers.data, mask.data)
             return store(pointers, value, mask, *rest)
 
+        def watched_atomic(operation, pointers, value, mask, *rest):
+            self._check("store", pointers.data, mask.data)
+            return atomic(operation, pointers, value, mask, *rest)
+
+        monkeypatch.setattr(interpreter_builder, "create_atomic_rmw", watched_atomic)
         monkeypatch.setattr(GridExecutor, "__call__", watched_launch)
         monkeypatch.setattr(interpreter_builder, "create_masked_load", watched_load)
         monkeypatch.setattr(interpreter_builder, "create_masked_store", watched_store)

@@ -69,11 +69,12 @@ class Attention(Tunable):
             yield replace(trial, path="tile" if trial.shape.group <= MAX_TILE_ROWS else "row")
         yield Trial("no blocks", first, (Request(3001, 3),), top_k, "scattered", "row")
 
-    def inputs(self, trial: Trial, device: torch.device) -> AttentionInputs:
+    def batch(self, trial: Trial, device: torch.device) -> Batch:
         batch = random_batch(trial.shape, trial.blocks(), device)
-        if trial.int64:
-            batch = Batch(*batch[:3], *(indices.long() for indices in batch[3:]))
-        return AttentionInputs(batch, scattered=trial.selection == "scattered")
+        return Batch(*batch[:3], *(indices.long() for indices in batch[3:])) if trial.int64 else batch
+
+    def inputs(self, trial: Trial, device: torch.device) -> AttentionInputs:
+        return AttentionInputs(self.batch(trial, device), scattered=trial.selection == "scattered")
 
     def call(self, trial: Trial, inputs: AttentionInputs, backend: str, return_lse: bool) -> Call:
         if trial.selection == "blocks":

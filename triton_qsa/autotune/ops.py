@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from triton_qsa.autotune.attention import Attention
+from triton_qsa.autotune.backward import Backward
 from triton_qsa.autotune.indexer import Indexer
 from triton_qsa.autotune.trials import Trial
 from triton_qsa.autotune.tunable import Tunable
 from triton_qsa.core.attention.op import ATTENTION
+from triton_qsa.core.backward.op import BACKWARD
 from triton_qsa.core.indexer.op import INDEXER
 from triton_qsa.core.op import Shape
 
-TUNABLE: dict[str, Tunable] = {ATTENTION: Attention(), INDEXER: Indexer()}
+TUNABLE: dict[str, Tunable] = {ATTENTION: Attention(), BACKWARD: Backward(), INDEXER: Indexer()}
 
 
 def check_trials(shapes: Sequence[Shape], tiny: bool) -> Iterator[Trial]:

@@ -14,10 +14,15 @@ from torch.torch_version import TorchVersion
 
 from triton_qsa.backends import triton_cache
 from triton_qsa.backends.backend import Backend
+from triton_qsa.backends.torch.backward import add_rows
+from triton_qsa.backends.torch.chunks import TorchConfig
 from triton_qsa.core import machine
 from triton_qsa.core.attention.arguments import AttentionCall
 from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.attention.op import ATTENTION
+from triton_qsa.core.attention.reference import LSE_ATOL
+from triton_qsa.core.backward.arguments import BackwardCall, Gradients
+from triton_qsa.core.backward.op import BACKWARD
 from triton_qsa.core.config import KernelConfig
 from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.core.indexer.config import MAX_INDEX_HEADS, PAGE_STEP, SelectConfig
@@ -95,6 +100,28 @@ def attend(call: AttentionCall, config: TileConfig) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
+def differentiate(call: BackwardCall, config: TileConfig) -> Gradients:
+    """The kernels serve tiles. This pass's row path is torch's, which takes a sync to find the rows that are left.
+
+    All the rows take it if the tiles' atomic adds must not come in any order, or if their results can't be trusted.
+    """
+    gradients, tiled = None, torch.zeros(len(call.out), dtype=torch.bool, device=call.out.device)
+    if not torch.are_deterministic_algorithms_enabled():
+        gradients, totals = _kernels("backward.launch").differentiate(call, _forced.get() or config)
+        whole = ((totals - 1).abs() < LSE_ATOL).all(1)
+        # A weight of zero lets NaN pass from one row of a tile to the others, and then dq shows it.
+        if (whole | (totals == 0).all(1)).all() & torch.stack(gradients.dq.aminmax()).isfinite().all():
+            tiled = whole
+        else:
+            gradients = None
+    gradients = gradients or Gradients.zeros(call.forward)
+    if len(left := (~tiled & (call.lse != -torch.inf).any(1)).nonzero()[:, 0]):
+        add_rows(gradients, call, left, TorchConfig())
+    if (calls := _recording.get()) is not None:
+        calls.append(tiled[:, None].int().expand(-1, call.forward.k_cache.shape[2]))
+    return gradients
+
+
 def select(call: IndexerCall, config: SelectConfig) -> Any:
     return _kernels("indexer.launch").select(call, _forced.get() or config)
 
@@ -139,7 +166,7 @@ def _kernels(module: str) -> Any:
 
 BACKEND = Backend(
     name="triton",
-    ops={ATTENTION: attend, INDEXER: select},
+    ops={ATTENTION: attend, BACKWARD: differentiate, INDEXER: select},
     config=None,
     limits=_limits,
     device_types=("npu", "cuda"),

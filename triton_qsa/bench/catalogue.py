@@ -28,5 +28,7 @@ WORKLOADS = {
     "1m": Workload((Request(1_040_384, 8_192),)),
     "unshared": Workload((Request(63_488, 2_048),), "uniform"),
     "scattered": Workload((Request(57_726, 7_810),), "scattered"),
+    "pack-8k": Workload(tuple(Request(0, tokens) for tokens in (5_003, 2_050, 801, 338))),
+    "pack-32k": Workload(tuple(Request(0, tokens) for tokens in (20_011, 8_190, 3_001, 1_203, 363))),
     **{f"decode-{n}x{rows}": Workload((Request(32_768, rows),) * n) for n in (1, 16, 128) for rows in (1, 4)},
 }

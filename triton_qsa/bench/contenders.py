@@ -6,12 +6,13 @@ from typing import Any
 
 from triton_qsa.backends import BACKENDS, TORCH, TRITON, rivals
 from triton_qsa.backends.backend import Backend
-from triton_qsa.bench import attention, indexer
+from triton_qsa.bench import attention, backward, indexer
 from triton_qsa.bench.inputs import Call, Inputs, UnsuitedError
 from triton_qsa.core.attention.op import ATTENTION
+from triton_qsa.core.backward.op import BACKWARD
 from triton_qsa.core.indexer.op import INDEXER
 
-SUITES = {INDEXER: indexer.SUITE, ATTENTION: attention.SUITE}  # In a layer's order.
+SUITES = {INDEXER: indexer.SUITE, ATTENTION: attention.SUITE, BACKWARD: backward.SUITE}  # In a layer's order.
 
 
 def _tried(prepare: Callable[[Any], Call], inputs: Inputs) -> Call:

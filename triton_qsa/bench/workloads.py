@@ -72,6 +72,17 @@ def is_decode(rows: int, requests: int) -> bool:
     return rows <= DRAFT_ROWS * requests
 
 
+def as_pack(batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor] | None:
+    """The same attention as the arguments of `packed_sparse_attention`, if every request starts at its first token."""
+    spans = runs(batch.request_ids, batch.positions)
+    if any(length != rows.stop - rows.start for rows, _, length in spans):
+        return None
+    page_size = batch.k_cache.shape[1]
+    own = batch.page_table[batch.request_ids, batch.positions // page_size], batch.positions % page_size
+    bounds = torch.tensor([0, *(rows.stop for rows, _, _ in spans)])
+    return batch.q, batch.k_cache[own], batch.v_cache[own], batch.block_indices, bounds
+
+
 def page_window(indices: Tensor, positions: Tensor, copies: int = 1) -> Blocks:
     """One request's recorded selections, over pages in no order. Copies stand for the rest of its chunk."""
     pages = int(positions.max()) // PAGE_SIZE + 1

@@ -76,6 +76,7 @@ def add_model(parser: ArgumentParser, group: Any = None) -> None:
     parser.add_argument("--tp", type=positive, metavar="N", help="attention's tensor-parallel size (default: 1)")
     dtype = "default: the model's, or bfloat16; a model's own indexer is always bfloat16"
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], help=dtype)
+    parser.add_argument("--backward", action="store_true", help="add attention's backward pass, which training needs")
 
 
 def add_shapes(parser: ArgumentParser) -> None:

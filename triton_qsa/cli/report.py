@@ -92,6 +92,7 @@ def run(options: Namespace) -> int:
     model = options.model and str(find_config(options.model).absolute())
     given = {"--model": model, "--tp": options.tp, "--dtype": options.dtype}
     own = [word for name, value in given.items() if value for word in (name, str(value))]
+    own += ["--backward"] * options.backward
     shapes = own if model else [*SHAPES, *own]
     with options.file.open("x", encoding="utf-8") as report:
         write, seconds = partial(_write, report, model), 60 * options.minutes

@@ -3,9 +3,12 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
+from msgspec.structs import astuple
+
 from triton_qsa.bench.catalogue import TOP_K
 from triton_qsa.cli.model_config import read_model
-from triton_qsa.core.attention.op import AttentionShape
+from triton_qsa.core.attention.op import ATTENTION, AttentionShape
+from triton_qsa.core.backward.op import BackwardShape
 from triton_qsa.core.indexer.op import IndexerShape
 from triton_qsa.core.op import Shape
 from triton_qsa.core.sizes import INDEXER_SHAPES, SHIPPED_SHAPES
@@ -27,5 +30,6 @@ def chosen_shapes(
         raise ValueError("--tp needs --model")
     else:
         shapes, top_k = [AttentionShape(*pair, **changes) for pair in heads], TOP_K
+    shapes += [BackwardShape(*astuple(shape)) for shape in shapes if options.backward and shape.op == ATTENTION]
     shapes += [IndexerShape(count, 1, dim, options.dtype or "bfloat16") for count, dim in indexers]
     return list(dict.fromkeys(shapes)), top_k

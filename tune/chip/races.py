@@ -66,6 +66,9 @@ def _histories(launch: Launch, programs: list[Program]) -> dict[str, _History]:
     if all(access.writes for access in accesses if access.memref.name == "workspace"):
         # The compiler leaves a copy there of each scalar that a vector core extracts, whether or not anything reads it.
         accesses = [access for access in accesses if access.memref.name != "workspace"]
+    # Every core adds to these atomically, in any order. A store that didn't add would show in the result.
+    if all(access.writes for access in accesses if access.memref.name == "dk_dv"):
+        accesses = [access for access in accesses if access.memref.name != "dk_dv"]
     places = {access.memref.name: access.memref.memory for access in accesses}
     spans = {name: (memory.ctypes.data, memory.nbytes) for name, memory in places.items()}
     for name, x in launch.arguments.items():

@@ -14,9 +14,12 @@ from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.workloads import scatter
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
 from triton_qsa.core.attention.config import TileConfig
+from triton_qsa.core.attention.op import TOKEN_OP
+from triton_qsa.core.backward.arguments import BackwardCall
+from triton_qsa.core.backward.op import TOKEN_BACKWARD, BackwardShape
 from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.kernels.attention.plan import PLAN_KERNELS
-from triton_qsa.kernels.attention.tiling import Tiling, tiling
+from triton_qsa.kernels.attention.tiling import FORWARD, Tiling, tiling
 from tune.chip import rates
 from tune.chip.core import Program
 from tune.chip.run import PLAIN, best_source, execute
@@ -24,7 +27,7 @@ from tune.estimate.call import Estimate, Load, lowered, scaled, whole
 from tune.standin_device import Launch
 
 DIM = 256
-TILE_KERNEL = "tile_kernel"
+TILE_KERNELS = "tile_kernel", "backward_kernel"
 SAMPLED_JOBS = 4  # (tile, KV head) pairs, beside the most typical tile's.
 OUTLIER = 1.5  # A union of so many times the others is sampled too, as a tile also has a fixed cost.
 
@@ -42,6 +45,10 @@ class Call:
         self.unions, self.pool_bytes_from_hbm = cache(self._unions), cache(self._pool_bytes_from_hbm)
 
     @property
+    def backward(self) -> bool:
+        return self.op in BackwardShape.forms.values()
+
+    @property
     def pages(self) -> int:
         return int(self.blocks.page_table.max()) + 1
 
@@ -56,7 +63,7 @@ class Call:
         cache = torch.from_numpy(zeros).view(torch.bfloat16).to(device)
         indices, table, requests, positions, size = self.blocks
         selection: Blocks | TokenSlots = Blocks(indices[rows], table, requests[rows], positions[rows], size)
-        if self.op == "sparse_attention":
+        if self.op in (TOKEN_OP, TOKEN_BACKWARD):
             meta = torch.empty(len(rows), self.blocks.width, dtype=torch.int32, device="meta")
             selection = TokenSlots(meta if device == "meta" else self.slots(rows))
         return AttentionCall(q, cache, cache, selection, DIM**-0.5, False)
@@ -93,10 +100,15 @@ def _sample(unions: Tensor, count: int) -> Tensor:
 def _record(call: Call, arguments: AttentionCall, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor | None]:
     """The call's launches, and the flags that will say where the tile path served."""
     from triton_qsa.kernels.attention.launch import attend
+    from triton_qsa.kernels.backward.launch import differentiate
 
     call.launches.clear()
+    done = None
     with patch("triton_qsa.kernels.common.target.cores", return_value=cores):
-        done = attend(arguments, config)[2]
+        if call.backward:
+            differentiate(BackwardCall.of_zeros(arguments), config)
+        else:
+            done = attend(arguments, config)[2]
     return lowered(call.launches), done
 
 
@@ -110,15 +122,21 @@ def _walk(call: Call, config: TileConfig, sizes: Tiling | None, cores: int, rows
     with patch("triton_qsa.kernels.attention.staged.tiling", return_value=sizes):
         launches, done = _record(call, call.arguments(torch.tensor(rows), "cpu"), config, cores)
     runs = [(own, list(execute(own, PLAIN[call.source]))) for own in launches]
+    if call.backward:
+        done = torch.cat([own.arguments["totals"].flatten() > 0 for own in launches if "totals" in own.arguments])
     return _Walk(runs, 0.0 if done is None else float(done.float().mean()))
 
 
 def _work(launch: Launch, unions: Tensor) -> Tensor:
     """Of each job of the launch. Only the tile kernel's grows with the union."""
     name, arguments = launch.kernel.__name__, launch.arguments
+    if "lines" in arguments:
+        from triton_qsa.kernels.backward.deltas import LINES
+
+        return torch.ones(ceil(arguments["lines"] / LINES.value))
     tiles = ceil(arguments["rows"] / arguments.get("tile_rows", 1))
     heads = 1 if name in PLAN_KERNELS else arguments["kv_heads"]
-    return (unions if name == TILE_KERNEL else torch.ones(tiles)).repeat_interleave(heads)
+    return (unions if name in TILE_KERNELS else torch.ones(tiles)).repeat_interleave(heads)
 
 
 def _load(work: Tensor) -> Load:
@@ -130,7 +148,7 @@ def _deal(launch: Launch, work: Tensor) -> tuple[list[Load], int]:
     name, arguments = launch.kernel.__name__, launch.arguments
     run = arguments.get("run", 1)
     owners = torch.arange(len(work)) // run % launch.programs
-    rows = arguments["tile_rows"] if name in PLAN_KERNELS else ceil(run / arguments["kv_heads"])
+    rows = arguments["tile_rows"] if name in PLAN_KERNELS else ceil(run / arguments.get("kv_heads", 1))
     return [_load(work[owners == program]) for program in range(launch.programs)], rows
 
 
@@ -140,17 +158,19 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, sample: bool = T
     real, _ = _record(call, call.arguments(torch.arange(rows), "meta"), config, soc.cube_cores)
     sizes, tile_rows = None, 1  # With no tile path, each row is sampled as a tile would be.
     if config.queries:
-        top_k = call.blocks.indices.shape[1]
-        sizes = tiling(config, rows, q_heads // kv_heads, kv_heads, DIM, torch.bfloat16, top_k, soc.cube_cores)
+        from triton_qsa.kernels.backward.tile import PIPELINE
+
+        shape = q_heads // kv_heads, kv_heads, DIM, torch.bfloat16, call.blocks.indices.shape[1]
+        sizes = tiling(config, rows, *shape, soc.cube_cores, PIPELINE if call.backward else FORWARD)
         tile_rows = sizes.queries
     unions, pool_bytes = call.unions(tile_rows), call.pool_bytes_from_hbm(soc)
 
     def from_hbm(launch: Launch) -> dict[str, Any]:
         """A chunk's launch is given all the rows from its own on."""
-        own = launch.arguments["rows"]
-        shares = {"k_cache": pool_bytes / rows, "v_cache": pool_bytes / rows} | dict.fromkeys(
-            ("q", "out"), 2 * q_heads * DIM
-        )
+        own = launch.arguments.get("rows") or launch.arguments["lines"] / q_heads
+        shares = dict.fromkeys(("q", "out", "grad", "dq"), 2.0 * q_heads * DIM)
+        shares |= dict.fromkeys(("k_cache", "v_cache"), pool_bytes / rows)
+        shares["dk_dv"] = 4 * pool_bytes / rows  # In fp32.
         return {name: own * size for name, size in shares.items()}
 
     if not sample or any(own.arguments.get("splits", 1) > 1 for own in real) or len(unions) < 3:
@@ -172,7 +192,7 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, sample: bool = T
             runs, share = _walk(call, config, one_core, 1, tuple(chosen.tolist()))
         tile_share = share if number < 2 else tile_share
         for launch, (program,) in runs:
-            if number < 2 or launch.kernel.__name__ == TILE_KERNEL:
+            if number < 2 or launch.kernel.__name__ in TILE_KERNELS:
                 samples[launch.kernel][_load(_work(launch, unions[tiles]))] = program
 
     launches: list[tuple[str, Any]] = []

@@ -78,14 +78,25 @@ def define(declaration):
 
 
 def add_in_memory(store):
-    """An atomic sum, which is the cube's work. Both vector cores' threads run that here, so only the first adds."""
+    """An atomic sum. That of a matrix is the cube's work. Both vector cores' threads run it here, so the first adds."""
     values, tensor, target, memref = store.groups()
-    name = f"%sum_{store.start()}"
+    name, axes = f"%sum_{store.start()}", range(tensor.count("x"))
+    loops = "".join(
+        f"""{name}_axis{axis} = arith.constant {axis} : index
+            {name}_size{axis} = memref.dim {target}, {name}_axis{axis} : {memref}
+            scf.for {name}_i{axis} = {name}_start to {name}_size{axis} step {name}_step {{
+        """
+        for axis in axes
+    )
+    place = ", ".join(f"{name}_i{axis}" for axis in axes)
     return f"""{name}_core = func.call @vector_core() : () -> i64
-        {name}_zero = arith.constant 0 : i64
-        {name}_first = arith.cmpi eq, {name}_core, {name}_zero : i64
-        scf.if {name}_first {{
-            {name}_old = bufferization.to_tensor {target} restrict : {memref}
-            {name} = arith.addf {name}_old, {values} : {tensor}
-            bufferization.materialize_in_destination {name} in writable {target} : ({tensor}, {memref}) -> ()
+        {name}_cores = arith.constant {1 if len(axes) == 2 else 2} : i64
+        {name}_adds = arith.cmpi slt, {name}_core, {name}_cores : i64
+        {name}_start = arith.constant 0 : index
+        {name}_step = arith.constant 1 : index
+        scf.if {name}_adds {{
+            {loops}
+            {name} = tensor.extract {values}[{place}] : {tensor}
+            {name}_old = memref.atomic_rmw addf {name}, {target}[{place}] : (f32, {memref}) -> f32
+            {"}" * len(axes)}
         }}"""

@@ -9,7 +9,7 @@ from triton_qsa.core.backward.arguments import BackwardCall, Gradients
 
 
 def differentiate(call: BackwardCall, config: TorchConfig) -> Gradients:
-    gradients = Gradients.empty(call.forward)
+    gradients = Gradients.zeros(call.forward)
     add_rows(gradients, call, torch.arange(len(call.out), device=call.out.device), config)
     return gradients
 
@@ -19,11 +19,11 @@ def add_rows(gradients: Gradients, call: BackwardCall, chosen: Tensor, config: T
 
     It computes the softmax again, as the saved output is rounded, and an LSE loses its digits beside large scores.
     """
-    forward, (_, kv_heads, room, _) = call.forward, gradients.sums.shape
+    forward, (kv_heads, room, _, _) = call.forward, gradients.sums.shape
     q, grad, grad_lse, dq = (
         x.unflatten(1, (kv_heads, -1)) for x in (forward.q, call.grad, call.grad_lse[..., None], gradients.dq)
     )
-    dk, dv = gradients.sums.flatten(1, 2)
+    dk, dv = gradients.sums.flatten(0, 1).unbind(1)
     head_starts = torch.arange(kv_heads, device=q.device)[:, None] * room
     step, parts, columns = chunking(forward, config.chunk_elements // 2)
     for rows in chosen.split(step):

@@ -1,5 +1,6 @@
 """Launches the kernels for Ascend, whose stages pass their results to each other through a workspace."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,38 +14,57 @@ from triton_qsa.kernels.attention.combine import combine_kernel
 from triton_qsa.kernels.attention.plan.union import plan_kernel
 from triton_qsa.kernels.attention.rows.staged import row_kernel
 from triton_qsa.kernels.attention.tile import tile_kernel
-from triton_qsa.kernels.attention.tiling import ROW_RUN, ROW_SEGMENT, heads_at_a_time, row_sizes, tiling
+from triton_qsa.kernels.attention.tiling import (
+    FORWARD,
+    ROW_RUN,
+    ROW_SEGMENT,
+    Pipeline,
+    Tiling,
+    heads_at_a_time,
+    row_sizes,
+    tiling,
+)
 from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.launcher import launch
 from triton_qsa.kernels.common.workspace import allocate
+
+
+def sizes_of(call: AttentionCall, config: TileConfig, pipeline: Pipeline) -> Tiling:
+    (rows, q_heads, dim), kv_heads = call.q.shape, call.k_cache.shape[2]
+    return tiling(config, rows, q_heads // kv_heads, kv_heads, dim, call.q.dtype, call.selection.width // BLOCK_SIZE,
+                  target.cores(call.q.device), pipeline)
+
+
+def planned_chunks(
+    sizes: Tiling, max_context: float, page_size: int, selection: Arguments, done: Tensor
+) -> Iterator[tuple[int, Arguments]]:
+    """Plans each chunk of the rows in turn. Yields its first row, and what a pipeline's kernel takes of its plan."""
+    (rows, kv_heads), plan = done.shape, allocate(sizes.plan, done)
+    planning = dict(
+        plan, **selection, done=done, tile_rows=sizes.queries, kv_heads=kv_heads, capacity=plan["entries"].shape[1],
+        max_share=sizes.max_share, max_context=0.0 if page_size % STEP_TOKENS else max_context,
+        page_size=page_size, LANES=sizes.lanes, BLOCKS=sizes.blocks, **target.VECTOR_OPTIONS,
+    )
+    planners = min(target.cores(done.device) * target.VECTOR_PROGRAMS_PER_CORE, len(plan["codes"]))
+    chunk_rows = sizes.chunk_tiles * sizes.queries
+    for start in range(0, rows, chunk_rows):
+        count = min(chunk_rows, rows - start)
+        launch(plan_kernel, planners, rows=count, **from_row(start, planning))
+        yield start, dict(entries=plan["entries"], members=plan["members"], lengths=plan["lengths"],
+                          paged=plan["paged"], rows=count, tile_rows=sizes.queries, segments=sizes.segments,
+                          ROWS=sizes.rows, LANES=sizes.lanes, HEADS=sizes.heads)
 
 
 def tile_path(
     call: AttentionCall, config: TileConfig, inputs: Arguments, selection: Arguments,
     out: Tensor, lse: Tensor, done: Tensor,
 ) -> None:
-    q, group, kv_heads, page_size = call.q, inputs["group"], inputs["kv_heads"], inputs["page_size"]
-    (rows, _, dim), cores = q.shape, target.cores(q.device)
-    sizes = tiling(config, rows, group, kv_heads, dim, q.dtype, call.selection.width // BLOCK_SIZE, cores)
-    plan, workspace, parts = allocate(sizes.plan, q), allocate(sizes.workspace, q), allocate(sizes.parts, q)
-    planning = dict(
-        plan, **selection, done=done, tile_rows=sizes.queries, kv_heads=kv_heads, capacity=plan["entries"].shape[1],
-        max_share=sizes.max_share, max_context=0.0 if page_size % STEP_TOKENS else config.max_context,
-        page_size=page_size, LANES=sizes.lanes, BLOCKS=sizes.blocks, **target.VECTOR_OPTIONS,
-    )
-    tiles = dict(
-        inputs, **_results(out, lse, done, parts), entries=plan["entries"], members=plan["members"],
-        lengths=plan["lengths"], tile_rows=sizes.queries, segments=sizes.segments, splits=sizes.splits,
-        ROWS=sizes.rows, LANES=sizes.lanes, SEGMENT=config.segment,
-    )
-
-    planners = min(cores * target.VECTOR_PROGRAMS_PER_CORE, len(plan["codes"]))
-    chunk_rows = sizes.chunk_tiles * sizes.queries
-    for start in range(0, rows, chunk_rows):
-        count = min(chunk_rows, rows - start)
-        launch(plan_kernel, planners, rows=count, **from_row(start, planning))
-        launch(tile_kernel, sizes.programs, rows=count, **from_row(start, tiles), **workspace, paged=plan["paged"],
-               HEADS=sizes.heads, **target.TILE_OPTIONS | config.options)
+    sizes = sizes_of(call, config, FORWARD)
+    workspace, parts = allocate(sizes.workspace, out), allocate(sizes.parts, out)
+    tiles = inputs | _results(out, lse, done, parts)
+    for start, plan in planned_chunks(sizes, config.max_context, inputs["page_size"], selection, done):
+        launch(tile_kernel, sizes.programs, **from_row(start, tiles), **plan, **workspace, splits=sizes.splits,
+               SEGMENT=config.segment, **target.TILE_OPTIONS | config.options)
     if parts:
         _combine(inputs, out, lse, parts, done=done, scale=call.scale, lengths=plan["lengths"],
                  tile_rows=sizes.queries, SEGMENT=config.segment)

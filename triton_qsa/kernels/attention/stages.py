@@ -47,7 +47,7 @@ def mark_queries(one_hot: tl.tensor, group: tl.tensor, ROWS: tl.constexpr, LANES
 
 
 @triton.jit
-def _by_query(
+def by_query(
     first: tl.tensor, query_stride: tl.tensor, head_stride: tl.tensor,
     QUERIES: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> tl.tensor:
@@ -57,7 +57,7 @@ def _by_query(
 
 
 @triton.jit
-def _within(queries: tl.tensor, heads: tl.tensor, QUERIES: tl.constexpr, HEADS: tl.constexpr) -> tl.tensor:
+def within(queries: tl.tensor, heads: tl.tensor, QUERIES: tl.constexpr, HEADS: tl.constexpr) -> tl.tensor:
     return (tl.arange(0, QUERIES)[:, None, None] < queries) & (tl.arange(0, HEADS)[None, :, None] < heads)
 
 
@@ -70,11 +70,11 @@ def gather_queries(
     QUERIES: tl.constexpr = 64 // HEADS
     for query in range(vector_core() * QUERIES, queries, VECTOR_CORES * QUERIES):
         for head in range(0, group, HEADS):
-            used = _within(queries - query, group - head, QUERIES, HEADS)
+            used = within(queries - query, group - head, QUERIES, HEADS)
             first = q + tl.cast(query, tl.int64) * row_stride + tl.cast(head, tl.int64) * head_stride
-            values = tl.load(_by_query(first, row_stride, head_stride, QUERIES, HEADS, DIM), used)
+            values = tl.load(by_query(first, row_stride, head_stride, QUERIES, HEADS, DIM), used)
             target = packed + (query * group + head) * DIM
-            tl.store(_by_query(target, group * DIM, DIM, QUERIES, HEADS, DIM), values, used)
+            tl.store(by_query(target, group * DIM, DIM, QUERIES, HEADS, DIM), values, used)
 
 
 @triton.jit
@@ -193,15 +193,15 @@ def finish(
         pair = first_pair + query * kv_heads
         doubts = tl.zeros([SIZE], tl.float32)
         for head in range(0, group, HEADS):
-            used = _within(queries - query, group - head, QUERIES, HEADS)
+            used = within(queries - query, group - head, QUERIES, HEADS)
             source = acc + (query * group + head) * DIM
-            even = tl.load(_by_query(source, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0)
-            later = tl.load(_by_query(source + odd * ROWS * DIM, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0)
+            even = tl.load(by_query(source, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0)
+            later = tl.load(by_query(source + odd * ROWS * DIM, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0)
             own = tl.minimum(place - own_query * HEADS + head, group - 1) + own_query * group + query * group
             own = tl.minimum(own, ROWS - 1)
             values = tl.reshape(even, [SIZE, DIM]) * tl.gather(even_share, own, 0)[:, None]
             values += tl.reshape(later, [SIZE, DIM]) * tl.gather(odd_share, own, 0)[:, None]
-            target = _by_query(out + (pair * group + head) * DIM, kv_heads * group * DIM, DIM, QUERIES, HEADS, DIM)
+            target = by_query(out + (pair * group + head) * DIM, kv_heads * group * DIM, DIM, QUERIES, HEADS, DIM)
             tl.store(target, tl.reshape(values.to(out.dtype.element_ty), [QUERIES, HEADS, DIM]), used)
 
             at = pair * group + head + grid(QUERIES, HEADS, kv_heads * group)

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from triton_qsa.kernels.attention.products import STEP, pv, qk, segment_tokens
+from triton_qsa.kernels.attention.products import STEP, pv, qk
+from triton_qsa.kernels.attention.segments import DRAIN, IDLE, locate, queries_of
 from triton_qsa.kernels.attention.stages import (
     add_product,
     clear_queries,
@@ -19,38 +20,6 @@ from triton_qsa.kernels.attention.stages import (
 from triton_qsa.kernels.common.indexing import BLOCK_SIZE, grid, pages_of
 from triton_qsa.kernels.common.softmax import LOWEST, outgrown
 from triton_qsa.kernels.common.target import CUBE_ADDS, VECTOR_CORES, rendezvous, vector_core
-
-IDLE = tl.constexpr(-1)
-DRAIN = tl.constexpr(4)  # Beats after a segment's gathering until its tile's result is stored.
-
-
-@triton.jit
-def _locate(
-    work: tl.tensor, lengths: tl.tensor, paged: tl.tensor, tile_rows: tl.tensor, kv_heads: tl.tensor,
-    segments: tl.tensor, SEGMENT: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Of a segment: its KV head, its first entry, its tokens, the step where tails may begin, and if it is whole pages.
-
-    The tokens include the plan's filling.
-    """
-    ENTRIES: tl.constexpr = SEGMENT // BLOCK_SIZE
-    pair = tl.maximum(work, 0) // segments
-    tile = pair // kv_heads
-    start = tl.maximum(work, 0) % segments * ENTRIES
-    left = tl.where(work == IDLE, 0, tl.load(lengths + tile) - start) * BLOCK_SIZE
-    tokens = segment_tokens(left, SEGMENT)
-    in_place = start + ENTRIES <= tl.load(paged + tile)
-    tails = tl.where(in_place, SEGMENT, tl.maximum(left - tile_rows * BLOCK_SIZE, 0) & -STEP)
-    return (pair % kv_heads).to(tl.int64), tile * segments * ENTRIES + start, tokens, tails, in_place
-
-
-@triton.jit
-def _queries_of(
-    work: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, kv_heads: tl.tensor, segments: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The first row of a segment's tile, and how many it has."""
-    first = work // segments // kv_heads * tile_rows
-    return first.to(tl.int64), tl.minimum(rows - first, tile_rows)
 
 
 @triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "segments", "splits",
@@ -115,7 +84,7 @@ def tile_kernel(
             # Always true. Without a branch that holds both cube and vector work, AscendNPU-IR 1.2 pipelines this
             # loop once more, and silently drops the rendezvous.
             if beat >= 0:
-                head, at, tokens, _tails, in_place = _locate(
+                head, at, tokens, _tails, in_place = locate(
                     to_pv, lengths, paged, tile_rows, kv_heads, segments, SEGMENT)
                 adds = pv_age >= 2
                 slot = pv_turn % 2 * 2 + pv_age % 2
@@ -132,7 +101,7 @@ def tile_kernel(
                             pv(acc + slot * ROWS * DIM, weights + old * ROWS * SEGMENT, tokens,
                                packed_v + old * SEGMENT * DIM, None, 0, 0, 0, 0, ADDS, ROWS, SEGMENT, DIM)
 
-                head, at, tokens, _tails, in_place = _locate(
+                head, at, tokens, _tails, in_place = locate(
                     to_qk, lengths, paged, tile_rows, kv_heads, segments, SEGMENT)
                 if tokens > 0:
                     target, masks = scores + new * ROWS * SEGMENT, bias + old * LANES * SEGMENT
@@ -149,9 +118,9 @@ def tile_kernel(
                         add_product(acc + (finish_turn % 2 * 2 + finish_age % 2) * ROWS * DIM,
                                     acc + (4 + (beat + 1) % 2) * ROWS * DIM, ROWS, DIM)
 
-                k_head, k_at, k_tokens, k_tails, k_in_place = _locate(
+                k_head, k_at, k_tokens, k_tails, k_in_place = locate(
                     to_gather, lengths, paged, tile_rows, kv_heads, segments, SEGMENT)
-                v_head, v_at, v_tokens, v_tails, v_in_place = _locate(
+                v_head, v_at, v_tokens, v_tails, v_in_place = locate(
                     to_softmax, lengths, paged, tile_rows, kv_heads, segments, SEGMENT)
                 keys, values = packed_k + new * SEGMENT * DIM, packed_v + new * SEGMENT * DIM
 
@@ -200,14 +169,14 @@ def tile_kernel(
                 if k_tokens > 0:
                     expand_masks(bias + new * LANES * SEGMENT, k_entries, k_members, query_bits, SEGMENT)
                 if (k_tokens > 0) & (age == 0):
-                    row_0, count = _queries_of(to_gather, rows, tile_rows, kv_heads, segments)
+                    row_0, count = queries_of(to_gather, rows, tile_rows, kv_heads, segments)
                     gather_queries(packed_q + turn % 2 * ROWS * DIM,
                                    q + row_0 * q_row_stride + k_head * group * q_head_stride,
                                    count, group, q_row_stride, q_head_stride, HEADS, DIM)
                     if turn <= 2:  # Each bank's first use.
                         clear_queries(packed_q + turn % 2 * ROWS * DIM, count * group, ROWS, DIM)
                 if (to_finish != IDLE) & (pv_age == 0):  # The segment after it is another job's.
-                    row_0, count = _queries_of(to_finish, rows, tile_rows, kv_heads, segments)
+                    row_0, count = queries_of(to_finish, rows, tile_rows, kv_heads, segments)
                     _all, share = split_union(tl.load(lengths + to_finish // segments // kv_heads), splits, SEGMENT)
                     split = to_finish % segments // share
                     first_pair = (split * rows + row_0) * kv_heads + to_finish // segments % kv_heads

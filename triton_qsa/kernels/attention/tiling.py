@@ -1,8 +1,10 @@
 """How a call is cut into tiles, chunks and splits, and the workspace that this needs. The host knows all of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil
+from typing import NamedTuple
 
 import torch
 
@@ -10,11 +12,11 @@ from triton_qsa.core.attention.config import CODE_PADDING, WIDE_STEP_TOKENS, Til
 from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, power_of_two, sort_size
 from triton_qsa.kernels.common.workspace import Buffer
 
-WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's, and after it the row kernel's.
+WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's.
 TOTAL_BYTES = 115 * 2**20  # With the plan's. That leaves room for a long call's LSE and flags.
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in a few chunks.
 
-ROW_SEGMENT = 512  # Columns that go through the row kernel's pipeline at a time.
+ROW_SEGMENT = 1024  # Columns that go through the row kernel's pipeline at a time.
 ROW_HEADS = 16  # The smallest product that a cube or a tensor core does.
 ROW_RUN = 16  # A program of the row kernel looks at so many `done` flags in a row, which fill a line of its cache.
 
@@ -75,6 +77,17 @@ def _workspace(programs: int, rows: int, lanes: int, segment: int, dim: int, dty
     )
 
 
+class Pipeline(NamedTuple):
+    """What a kernel that works on tiles needs beside their plan."""
+
+    workspace: Callable[[int, int, int, int, int, torch.dtype], tuple[Buffer, ...]]
+    most_bytes: int
+    may_split: bool
+
+
+FORWARD = Pipeline(_workspace, WORKSPACE_BYTES, may_split=True)
+
+
 def _plan(tiles: int, queries: int, capacity: int, blocks: int, cores: int) -> tuple[Buffer, ...]:
     """`plan.sort` describes the first, and `plan.union` the rest. A cube has two vector cores to plan on."""
     return (
@@ -97,12 +110,13 @@ def _parts(splits: int, rows: int, q_heads: int, dim: int) -> tuple[Buffer, ...]
 
 @lru_cache(maxsize=1024)
 def tiling(
-    config: TileConfig, rows: int, group: int, kv_heads: int, dim: int, dtype: torch.dtype, top_k: int, cores: int
+    config: TileConfig, rows: int, group: int, kv_heads: int, dim: int, dtype: torch.dtype, top_k: int, cores: int,
+    pipeline: Pipeline = FORWARD,
 ) -> Tiling:
     tile_rows, lanes = padded_rows(config.queries, group), power_of_two(config.queries, 16)
     segment, room = config.segment, config.chunk_mib * 2**20
-    per_program = sum(buffer.nbytes for buffer in _workspace(1, tile_rows, lanes, segment, dim, dtype))
-    cores = min(cores, WORKSPACE_BYTES // per_program)
+    per_program = sum(buffer.nbytes for buffer in pipeline.workspace(1, tile_rows, lanes, segment, dim, dtype))
+    cores = min(cores, pipeline.most_bytes // per_program)
     room = min(room, TOTAL_BYTES - cores * per_program)
 
     queries, spare_cores, max_share = fill_cores(config, rows, kv_heads, cores)
@@ -115,14 +129,15 @@ def tiling(
     # Each of the plan's programs has codes, and there are no more of them than tiles.
     fitting = max(room // (tile_bytes + code_bytes), (room - 2 * cores * code_bytes) // tile_bytes, 1)
     tiles = min(ceil(rows / queries), fitting)
-    splits = max(min(spare_cores, segments), 1) if tiles * queries >= rows else 1  # Only one chunk may be split.
+    # Only one chunk may be split.
+    splits = max(min(spare_cores, segments), 1) if pipeline.may_split and tiles * queries >= rows else 1
     programs = min(cores, tiles * kv_heads * splits)
 
     return Tiling(
         queries=queries, chunk_tiles=tiles, segments=segments, splits=splits, programs=programs, max_share=max_share,
         rows=tile_rows, lanes=lanes, heads=heads_at_a_time(group), blocks=blocks,
         plan=_plan(tiles, queries, capacity, blocks, cores),
-        workspace=_workspace(programs, tile_rows, lanes, segment, dim, dtype),
+        workspace=pipeline.workspace(programs, tile_rows, lanes, segment, dim, dtype),
         parts=_parts(splits, rows, group * kv_heads, dim) if splits > 1 else (),
     )
 
@@ -155,7 +170,7 @@ def _row_workspace(programs: int, dim: int, dtype: torch.dtype) -> tuple[Buffer,
 def row_sizes(
     rows: int, q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype, columns: int, cores: int, may_split: bool
 ) -> RowSizes:
-    cores = min(cores, WORKSPACE_BYTES // sum(buffer.nbytes for buffer in _row_workspace(1, dim, dtype)))
+    cores = min(cores, TOTAL_BYTES // sum(buffer.nbytes for buffer in _row_workspace(1, dim, dtype)))
     steps = max(ceil(columns / WIDE_STEP_TOKENS), 1)
     each = ceil(steps / max(cores // (rows * kv_heads), 1)) if may_split else steps
     splits = ceil(steps / each)

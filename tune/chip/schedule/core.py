@@ -58,7 +58,7 @@ def _collapsed(shape: tuple[int, ...], groups: tuple[tuple[int, ...], ...]) -> t
     return [prod(shape[axis] for axis in group) for group in groups], inner
 
 
-ADDS_FP32 = 1 << 6  # In the control register, it makes the cube's stores atomic sums.
+ADDS_FP32 = 1 << 6  # In the control register, it makes a core's stores atomic sums.
 
 
 @cache
@@ -216,9 +216,10 @@ class ScheduleCore(Core):
         self._note_copy("MTE2", source)
 
     def store(self, source: Memref, target: Memref, text: str) -> None:
-        assert "atomic" not in text, "the model doesn't know atomic stores"
+        adds = "atomic = <add>" in text or self._control == ADDS_FP32
+        assert adds or "atomic" not in text, "the model knows no atomic store but a sum"
         self.use("MTE3", target, source)
-        target.array[...] = source.array
+        target.array[...] = target.array + source.array if adds else source.array
         self._note_copy("MTE3", target)
 
     def nd2nz(self, source: Memref, target: Memref, text: str) -> None:

@@ -51,12 +51,11 @@ def _tile_kernel(call: AttentionCall, config: TileConfig, inputs: Arguments, row
     return fused_tile_kernel, {"num_warps": rows // 16, "num_stages": 2} | config.options
 
 
-def tile_path(
-    call: AttentionCall, config: TileConfig, inputs: Arguments, selection: Arguments,
-    out: Tensor, lse: Tensor, done: Tensor,
-) -> None:
-    rows, group, kv_heads, cores = len(out), inputs["group"], inputs["kv_heads"], target.cores(out.device)
-    top_k, padded = call.selection.width // BLOCK_SIZE, padded_rows(config.queries, group)
+def planned_chunks(
+    call: AttentionCall, config: TileConfig, page_size: int, selection: Arguments, done: Tensor
+) -> Iterator[tuple[int, int, int, Arguments]]:
+    """Plans each chunk of the rows in turn. Yields its first row and jobs, the splits to fill the SMs, and its plan."""
+    (rows, kv_heads), cores, top_k = done.shape, target.cores(done.device), call.selection.width // BLOCK_SIZE
     queries, spare_cores, max_share = fill_cores(config, rows, kv_heads, cores)
     capacity = STEP_BLOCKS.value * ceil(queries * (top_k * max_share + 1) / STEP_BLOCKS.value)
     splits = max(min(spare_cores, ceil(capacity * BLOCK_SIZE / config.segment), MAX_SPLITS.value), 1)
@@ -68,16 +67,24 @@ def tile_path(
                  lengths=done.new_empty(tiles), capacity=capacity, tile_rows=queries)
     scratch = dict(keys=done.new_empty(planners, keys), bitmap=done.new_empty(planners, plan.WORDS.value),
                    ranks=done.new_empty(planners, plan.WORDS.value))
-    kernel, options = _tile_kernel(call, config, inputs, padded)
-
+    padded = padded_rows(config.queries, call.q.shape[1] // kv_heads)
     for start in range(0, rows, tiles * queries):
-        chunk, count = slice(start, start + tiles * queries), min(tiles * queries, rows - start)
+        count = min(tiles * queries, rows - start)
         launch(plan.bitmap_plan_kernel, planners, **union, **scratch, **from_row(start, selection), rows=count,
-               done=done[chunk], kv_heads=kv_heads, max_share=max_share, page_size=inputs["page_size"],
+               done=done[start:], kv_heads=kv_heads, max_share=max_share, page_size=page_size,
                BLOCKS=sort_size(top_k), CHUNK=PLAN_CHUNK, num_warps=8, maxnreg=80)
-        with _results(out[chunk], lse[chunk], done[chunk], splits, call.scale, group) as results:
-            launch(kernel, ceil(count / queries) * kv_heads * splits, **results, done=done[chunk],
-                   **from_row(start, inputs), **union, rows=count, ROWS=padded, **options)
+        yield start, ceil(count / queries) * kv_heads, splits, dict(union, rows=count, ROWS=padded)
+
+
+def tile_path(
+    call: AttentionCall, config: TileConfig, inputs: Arguments, selection: Arguments,
+    out: Tensor, lse: Tensor, done: Tensor,
+) -> None:
+    for start, jobs, splits, union in planned_chunks(call, config, inputs["page_size"], selection, done):
+        chunk = slice(start, start + union["rows"])
+        kernel, options = _tile_kernel(call, config, inputs, union["ROWS"])
+        with _results(out[chunk], lse[chunk], done[chunk], splits, call.scale, inputs["group"]) as results:
+            launch(kernel, jobs * splits, **results, done=done[chunk], **from_row(start, inputs), **union, **options)
 
 
 def row_path(

@@ -17,7 +17,7 @@ import triton.language as tl
 from triton_qsa.core.attention.config import CODE_PADDING
 from triton_qsa.kernels.common.indexing import BLOCK_SIZE, LAST_TOKEN, below, largest, narrow, shift_right, take, total
 from triton_qsa.kernels.common.softmax import larger, smaller
-from triton_qsa.kernels.common.target import sort
+from triton_qsa.kernels.common.target import fence, sort
 
 FIRST_CODE = tl.constexpr(0x00800000)
 NO_CODE = tl.constexpr(0x7F000000)
@@ -120,19 +120,23 @@ def sort_slots(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The same from plain slots. A row may have one partial block, in its last columns or anywhere before."""
     PIECE: tl.constexpr = 512  # Blocks found at a time, as the widest rows' slots don't fit in UB.
-    block = tl.arange(0, BLOCKS)
     whole = width // BLOCK_SIZE * BLOCK_SIZE
     limit = tl.minimum(pool_slots, MAX_TOKENS)
     counts, tails = tl.zeros([LANES], tl.int32), tl.full([LANES], -1, tl.int32)
     for row in range(rows):
         slots = indices + tl.cast(row, tl.int64) * row_stride
-        tokens, misfits = _find_blocks(slots, whole, limit, PIECE)
-        if BLOCKS > PIECE:
-            tokens = tl.where(below(block, PIECE), take(tokens, block & (PIECE - 1)), -1)
-            for start in range(PIECE * BLOCK_SIZE, whole, PIECE * BLOCK_SIZE):
-                found, more = _find_blocks(slots + start, whole - start, limit, PIECE)
-                tokens = tl.where((block & -PIECE) == start // BLOCK_SIZE, take(found, block & (PIECE - 1)), tokens)
+        if BLOCKS == PIECE:
+            tokens, misfits = _find_blocks(slots, whole, limit, PIECE)
+        else:  # The pieces meet in the row's own codes. Joining them on chip would overflow UB.
+            own, misfits = codes + row * (BLOCKS + PADDING), 0
+            for start in range(0, BLOCKS, PIECE):
+                column = tl.minimum(start * BLOCK_SIZE, whole)
+                found, more = _find_blocks(slots + column, whole - column, limit, PIECE)
+                tl.store(own + start + tl.arange(0, PIECE), found.to(tl.float32, bitcast=True))
                 misfits += more
+            fence()
+            tokens = tl.load(own + tl.arange(0, BLOCKS)).to(tl.int32, bitcast=True)
+            fence()
 
         # The same test for the last columns, on the scalar unit: a vector would take as long as for all the blocks.
         last = tl.full([], -1, tl.int64)

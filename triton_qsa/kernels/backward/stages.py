@@ -1,0 +1,77 @@
+"""The stages that only the backward pass has. `attention.stages` has the others, and explains the sizes."""
+
+import triton
+import triton.language as tl
+
+from triton_qsa.kernels.attention.products import STEP
+from triton_qsa.kernels.attention.stages import by_query, within
+from triton_qsa.kernels.backward.derivative import differentiate_softmax
+from triton_qsa.kernels.common.indexing import BLOCK_SIZE, grid, slot_offsets
+from triton_qsa.kernels.common.target import VECTOR_CORES, piece, vector_core
+
+
+@triton.jit
+def weigh(
+    weights: tl.tensor, dscores: tl.tensor, scores: tl.tensor, dweights: tl.tensor,
+    lse: tl.tensor, delta: tl.tensor, tokens: tl.tensor, scale: tl.tensor, SEGMENT: tl.constexpr,
+) -> tl.tensor:
+    """Vector. Stores some rows' weights and their scores' gradients, and returns the sums of the weights."""
+    at, listed = grid(lse.shape[0], SEGMENT, SEGMENT), tl.arange(0, SEGMENT)[None, :] < tokens
+    own, gradients = differentiate_softmax(
+        tl.load(scores + at, listed, float("-inf")), tl.load(dweights + at, listed, 0.0), lse, delta, scale)
+    tl.store(weights + at, own.to(weights.dtype.element_ty))
+    tl.store(dscores + at, gradients.to(dscores.dtype.element_ty))
+    return tl.sum(own, 1)
+
+
+@triton.jit
+def share_out(
+    shares: tl.tensor, weights: tl.tensor, rows: tl.tensor, tokens: tl.tensor,
+    entries: tl.tensor, page_size: tl.tensor, page_gap: tl.tensor,
+    ROWS: tl.constexpr, SEGMENT: tl.constexpr, DIM: tl.constexpr,
+) -> None:
+    """Cube. shares = weights^T rows, which is what the tile adds to each token's dk or dv.
+
+    If there are `entries`, they are of whole pages. The cube then adds to the sums themselves, and not to a copy.
+    """
+    operand = tl.load(rows + grid(ROWS, DIM, DIM))
+    for pair in range(0, tokens, 2 * STEP):
+        for second in tl.static_range(2):  # As in `qk`.
+            token = pair + second * STEP
+            product = tl.dot(tl.trans(tl.load(weights + token + grid(ROWS, STEP, SEGMENT))), operand)
+            if entries is None:
+                tl.store(shares + token * 2 * DIM + grid(STEP, DIM, 2 * DIM), product.to(shares.dtype.element_ty))
+            else:
+                first = slot_offsets(tl.load(entries + token // BLOCK_SIZE) & -BLOCK_SIZE, page_size, page_gap, 1)
+                tl.atomic_add(shares + first * 2 * DIM + grid(STEP, DIM, 2 * DIM), product)
+
+
+@triton.jit
+def scatter_step(sums: tl.tensor, shares: tl.tensor, firsts: tl.tensor, token: tl.tensor, DIM: tl.constexpr) -> None:
+    """Vector. Adds half a STEP of the segment's shares to `sums`. `firsts` has the first slots of its blocks.
+
+    An atomic copy waits until the one before it has ended, so each takes a block's dk and dv together. A token that no
+    row selected has shares of zero, so even a tail is added as a whole block.
+    """
+    BLOCKS: tl.constexpr = 4
+    SIZE: tl.constexpr = BLOCK_SIZE * 2 * DIM
+    for block in range(token // BLOCK_SIZE, (token + STEP // 2) // BLOCK_SIZE, BLOCKS):
+        values = tl.load(shares + block * SIZE + grid(BLOCKS, SIZE, SIZE)).to(tl.float32)
+        starts = piece(firsts, block, BLOCKS).to(tl.int64) * (2 * DIM)
+        tl.atomic_add(sums + starts[:, None] + tl.arange(0, SIZE)[None, :], values, sem="relaxed")
+
+
+@triton.jit
+def store_dq(
+    dq: tl.tensor, acc: tl.tensor, queries: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, scale: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> None:
+    """Vector. Unpacks a tile's sums into one KV head's query heads."""
+    QUERIES: tl.constexpr = 32 // HEADS
+    for query in range(vector_core() * QUERIES, queries, VECTOR_CORES * QUERIES):
+        for head in range(0, group, HEADS):
+            used = within(queries - query, group - head, QUERIES, HEADS)
+            source, target = acc + (query * group + head) * DIM, dq + (query * kv_heads * group + head) * DIM
+            values = tl.load(by_query(source, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0) * scale
+            tl.store(by_query(target, kv_heads * group * DIM, DIM, QUERIES, HEADS, DIM),
+                     values.to(dq.dtype.element_ty), used)
