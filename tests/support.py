@@ -137,7 +137,7 @@ class Runner:
     def gradients(self, op, qkv, selection, slots, scale=None, *, path, lse=False):
         """Runs `op` forwards and backwards, for rows that attend to these lists of slots. `path` is the backward's."""
         qkv = [x.detach().requires_grad_() for x in qkv]
-        with record_paths() as paths:
+        with record_paths() as paths, torch.autograd.set_multithreading_enabled(False):  # A record is a thread's own.
             results = op(*qkv, *selection, scale, backend=self.backend, **{"return_lse": True} if lse else {})
             results = results if lse else [results]
             upstream = [torch.randn(x.shape).to(x) for x in results]

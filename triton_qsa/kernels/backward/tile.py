@@ -155,7 +155,7 @@ def backward_kernel(
                     to_weigh, lengths, paged, tile_rows, kv_heads, segments, SEGMENT)
                 row_0, count = queries_of(tl.maximum(to_weigh, 0), rows, tile_rows, kv_heads, segments)
                 line = (weigh_head * rows + row_0) * group + vector_core() * OWN
-                lines = tl.maximum(count * group - vector_core() * OWN, 0)
+                lines = tl.where(to_weigh == IDLE, 0, tl.maximum(count * group - vector_core() * OWN, 0))
                 lse = tl.load(lses + line + tl.arange(0, OWN), tl.arange(0, OWN) < lines, NO_WEIGHT)
                 delta = tl.load(deltas + line + tl.arange(0, OWN), tl.arange(0, OWN) < lines, 0.0)
                 total = tl.load(totals + line + tl.arange(0, OWN), tl.arange(0, OWN) < lines, 0.0)
