@@ -15,6 +15,7 @@ from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.workloads import make_batch
 from triton_qsa.core import machine
 from triton_qsa.core.attention import reference
+from triton_qsa.core.attention.arguments import paged_absence
 from triton_qsa.dispatch import choice, lookup
 from triton_qsa.dispatch.journal import PROOF, Journal
 from triton_qsa.dispatch.table import Result
@@ -26,7 +27,7 @@ ON_CPU = DEVICE.type == "cpu"
 
 CACHES = (
     *(choice._decide, choice.log_once, choice._records, triton_cache.ensure),
-    *(lookup._tables, lookup.absence, machine.stack, tasks._shared_inputs),
+    *(lookup._tables, lookup.absence, machine.stack, tasks._shared_inputs, paged_absence),
 )
 
 

@@ -15,13 +15,13 @@ import torch
 from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.indexer import IndexBatch
 from triton_qsa.bench.layer import print_layers
-from triton_qsa.bench.workloads import chosen_inputs, is_decode, mean_context, valid_slots
+from triton_qsa.bench.workloads import chosen_inputs, mean_context, valid_slots
 from triton_qsa.cli.options import add_inputs
 from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.attention.op import BLOCK_OP, TOKEN_OP, AttentionShape, attention_bucket
 from triton_qsa.core.indexer.config import SelectConfig
 from triton_qsa.core.indexer.op import IndexerShape, indexer_bucket
-from triton_qsa.core.sizes import BLOCK_SIZE
+from triton_qsa.core.sizes import BLOCK_SIZE, is_decode
 from triton_qsa.dispatch.lookup import first_config
 from triton_qsa.kernels.attention.plan import PLAN_KERNELS
 from tune.chip.rates import CAUTIOUS, MODELLED, SOCS, shipped

@@ -11,11 +11,11 @@ from triton_qsa.autotune.tunable import Axes, Tunable, compiler_axes, in_every_f
 from triton_qsa.bench.catalogue import Request
 from triton_qsa.bench.indexer import IndexInputs
 from triton_qsa.bench.inputs import Call
-from triton_qsa.bench.workloads import is_decode, request_rows
+from triton_qsa.bench.workloads import request_rows
 from triton_qsa.core.indexer.config import SelectConfig
 from triton_qsa.core.indexer.op import PAGED_SELECT_OP
 from triton_qsa.core.op import Bucket, Shape
-from triton_qsa.core.sizes import BLOCK_SIZE
+from triton_qsa.core.sizes import BLOCK_SIZE, is_decode
 
 WORKLOADS = {
     "decode": (Request(8_000, 1),) * 4,

@@ -40,21 +40,20 @@ class Backend:
     def scope(self) -> str:
         return f"has {' and '.join(self.ops)} only"
 
-    def serves(self, form: str) -> bool:
-        return self.forms is None or form in self.forms
+    def _lack(self, case: Case) -> str | None:
+        """How it lacks the case's public function."""
+        if case.shape.op not in self.ops:
+            return self.scope
+        return None if self.forms is None or case.bucket.form in self.forms else f"has no {case.bucket.form}"
 
     def gap(self, case: Case) -> str | None:
         """What it lacks for a whole part of a server's work, whatever the shapes are."""
-        if case.shape.op not in self.ops or not self.serves(case.bucket.form):
-            return f"has no {case.bucket.form}"
-        return "can't serve a graph" if case.capturing and self.syncs_for else None
+        return self._lack(case) or ("can't serve a graph" if case.capturing and self.syncs_for else None)
 
     def decline(self, case: Case) -> str | None:
         """Why it can't serve such calls, or None."""
-        if case.shape.op not in self.ops:
-            return f"it {self.scope}"
-        if not self.serves(case.bucket.form):
-            return f"it has no {case.bucket.form}"
+        if lack := self._lack(case):
+            return f"it {lack}"
         if reason := self.absence() or self.limits(case):
             return reason
         if case.capturing and self.syncs_for:

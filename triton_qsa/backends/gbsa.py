@@ -11,23 +11,15 @@ from torch import Tensor
 
 from triton_qsa.backends.backend import Backend
 from triton_qsa.backends.cann import NEEDS_NPU
-from triton_qsa.core import machine
-from triton_qsa.core.attention.arguments import AttentionCall, Blocks, new_result
+from triton_qsa.core.attention.arguments import AttentionCall, Blocks, new_result, paged_absence
 from triton_qsa.core.attention.op import ATTENTION, BLOCK_OP
-from triton_qsa.core.attention.paths import CANN_PAGE_SIZE, cann_pages
+from triton_qsa.core.attention.paths import CANN_PAGE_SIZE, PAGED_MODULE, cann_pages
 from triton_qsa.core.op import Case
 from triton_qsa.core.sizes import BLOCK_SIZE
 
-PACKAGE = "cann_ops_transformer"
-MODULE = f"{PACKAGE}.ops.attention.generic_block_sparse_attention"
 TOKENS_FIRST, HEADS_FIRST = "PA_BBND", "PA_BNBD"
 MAX_DIM, MAX_GROUP = 256, 128
 CHUNK_SLOTS = 2**22  # Rows x width in one call of the op.
-
-
-def _absence() -> str | None:
-    problem = machine.import_problem(MODULE)
-    return problem and f"it comes with CANN 9.3, and {problem}"
 
 
 def _limits(case: Case) -> str | None:
@@ -52,7 +44,7 @@ def run_op(
     *, rows_in_block: int, longest_q: int, mask: Tensor | None = None, needs_lse: bool = False, **requests: object,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Runs the op, after the one that schedules it. All KV heads share `blocks`, `counts` and `mask`."""
-    ops, (k, layout), (v, _) = import_module(MODULE), _in_cann_pages(k_cache), _in_cann_pages(v_cache)
+    ops, (k, layout), (v, _) = import_module(PAGED_MODULE), _in_cann_pages(k_cache), _in_cann_pages(v_cache)
     (_, q_heads, dim), kv_heads, block_shape = q.shape, k_cache.shape[2], [rows_in_block, BLOCK_SIZE]
     lists = [x.expand(kv_heads, *x.shape[1:]).contiguous() for x in (blocks, counts)]
     mask = None if mask is None else mask.expand(kv_heads, *mask.shape[1:]).contiguous()
@@ -106,7 +98,7 @@ BACKEND = Backend(
     ops={ATTENTION: attend},
     config=None,
     limits=_limits,
-    absence=_absence,
+    absence=paged_absence,
     forms=(BLOCK_OP,),
     device_types=("npu",),
     elsewhere=NEEDS_NPU,

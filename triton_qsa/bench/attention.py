@@ -13,13 +13,14 @@ from triton_qsa.backends import TORCH
 from triton_qsa.bench import cann_peers
 from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.inputs import Call, Inputs, Suite, UnsuitedError
-from triton_qsa.bench.workloads import Batch, fill_batch, is_decode, runs, scatter
+from triton_qsa.bench.workloads import Batch, fill_batch, runs, scatter
 from triton_qsa.core import machine, peers
 from triton_qsa.core.attention import reference
 from triton_qsa.core.attention.arguments import Blocks
 from triton_qsa.core.attention.paths import CANN_PAGE_SIZE
 from triton_qsa.core.machine import SOCS_950
 from triton_qsa.core.op import Shape
+from triton_qsa.core.sizes import is_decode
 from triton_qsa.ops.attention import block_sparse_attention, sparse_attention
 
 MAX_HEAD_ERROR = 0.02  # Relative L2 of one head of one row, between two rounded results.

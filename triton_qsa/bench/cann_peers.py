@@ -13,7 +13,7 @@ from torch import Tensor
 
 from triton_qsa.backends import gbsa
 from triton_qsa.bench.workloads import Batch, runs
-from triton_qsa.core.attention.paths import CANN_PAGE_SIZE
+from triton_qsa.core.attention.paths import CANN_PAGE_SIZE, PAGED_MODULE, PAGED_PACKAGE
 from triton_qsa.core.sizes import BLOCK_SIZE
 
 UNION_ROWS, UNION_GROUP = 8, 16  # Rows in a union, and the most query heads to a KV head.
@@ -44,7 +44,7 @@ def _joined_pages(table: Tensor, factor: int, *caches: Tensor) -> tuple[Tensor, 
 
 def union_attention(batch: Batch) -> Callable[[], Tensor]:
     make_unions, (rows, q_heads, dim) = import_module("cann_ops_nn").union_sparse_gen, batch.q.shape
-    import_module(gbsa.MODULE)
+    import_module(PAGED_MODULE)
     if q_heads > UNION_GROUP * batch.k_cache.shape[2]:
         raise ValueError(f"it takes up to {UNION_GROUP} query heads to a KV head")
     lines, bounds, lengths = _requests(batch.request_ids, batch.positions)
@@ -68,8 +68,8 @@ def union_attention(batch: Batch) -> Callable[[], Tensor]:
 def lightning_indexer(
     q: Tensor, cache: Tensor, table: Tensor, request_ids: Tensor, positions: Tensor, top_k: int
 ) -> Callable[[], Tensor]:
-    import_module(gbsa.PACKAGE)  # That registers the ops.
-    ops, (rows, heads, dim) = getattr(torch.ops, gbsa.PACKAGE), q.shape
+    import_module(PAGED_PACKAGE)  # That registers the ops.
+    ops, (rows, heads, dim) = getattr(torch.ops, PAGED_PACKAGE), q.shape
     if dim != INDEX_DIM:
         raise ValueError(f"it takes a head dimension of {INDEX_DIM} only")
     lines, bounds, lengths = _requests(request_ids, positions)

@@ -13,12 +13,11 @@ from triton_qsa.backends import TORCH
 from triton_qsa.bench import cann_peers
 from triton_qsa.bench.catalogue import PAGE_SIZE
 from triton_qsa.bench.inputs import Inputs, Suite, UnsuitedError
-from triton_qsa.bench.workloads import is_decode
 from triton_qsa.core import peers
 from triton_qsa.core.attention.arguments import Blocks
 from triton_qsa.core.indexer import reference
 from triton_qsa.core.op import Shape
-from triton_qsa.core.sizes import BLOCK_SIZE
+from triton_qsa.core.sizes import BLOCK_SIZE, is_decode
 from triton_qsa.ops.select import select_blocks, select_paged_blocks
 
 PAGE_KEYS = PAGE_SIZE // BLOCK_SIZE

@@ -11,7 +11,7 @@ from triton_qsa.bench.catalogue import PAGE_SIZE, TOP_K, WORKLOADS, Request
 from triton_qsa.bench.selections import select
 from triton_qsa.core.attention.arguments import Blocks
 from triton_qsa.core.recordings import read_windows
-from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS
+from triton_qsa.core.sizes import BLOCK_SIZE
 
 
 class Batch(NamedTuple):
@@ -65,11 +65,6 @@ def runs(request_ids: Tensor, row_positions: Tensor) -> list[tuple[slice, int, i
     return [
         (slice(start, end), requests[start], positions[end - 1] + 1) for start, end in zip(starts, ends, strict=True)
     ]
-
-
-def is_decode(rows: int, requests: int) -> bool:
-    """Or verify. SGLang would use the indexer's paged form."""
-    return rows <= DRAFT_ROWS * requests
 
 
 def page_window(indices: Tensor, positions: Tensor, copies: int = 1) -> Blocks:

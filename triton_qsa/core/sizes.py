@@ -14,6 +14,11 @@ SHIPPED_SHAPES = ((24, 2), (12, 1), (6, 1), (3, 1), (16, 2), (8, 1), (4, 1), (2,
 INDEXER_SHAPES = ((4, 128), (4, 256), (16, 256))  # (heads, dim)
 
 
+def is_decode(rows: int, requests: int) -> bool:
+    """Or verify. Such rows select from the paged index cache, in place."""
+    return rows <= DRAFT_ROWS * requests
+
+
 def row_width(top_k: int) -> int:
     """The slots of `top_k` blocks and of the longest tail."""
     return (top_k + 1) * BLOCK_SIZE - 1

@@ -129,7 +129,7 @@ def _excluded(case: Case, backend: str, records: Records) -> dict[str, str]:
     """The backends that may not serve the case, whatever the tables say, and why."""
     asked = wanted(backend)
     if asked == "auto":
-        found = {name: _unsuitable(own, case, records) or own.decline(case) for name, own in BACKENDS.items()}
+        found = {name: _unsuitable(own, case, records) for name, own in BACKENDS.items()}
         return {name: why for name, why in found.items() if why}
     reason = f"{_setting(backend)}={asked!r} was asked for"
     if backend == "auto" and (scope := lacking(case.shape.op)):  # The user may be turning the Triton kernels off.
@@ -140,15 +140,17 @@ def _excluded(case: Case, backend: str, records: Records) -> dict[str, str]:
 
 
 def _unsuitable(backend: Backend, case: Case, records: Records) -> str | None:
-    """Why "auto" passes over a backend, even if it could run."""
+    """Why "auto" passes over a backend."""
     device_type = machine.stack(case.device).device_type
     if case.shape.op in backend.ops and device_type not in backend.device_types:
         return backend.elsewhere.format(device=case.device)
-    if not backend.needs_pass or device_type != "npu":
-        return None
-    if is_rival(backend.name):  # It has one configuration, so its record speaks for every suggestion.
-        return backend.decline(case) or records.problem or _doubt(records.journal, case, backend.name, True)
-    return records.problem
+    needs_pass = backend.needs_pass and device_type == "npu"
+    if needs_pass and records.problem and not is_rival(backend.name):
+        return records.problem
+    if (why := backend.decline(case)) or not (needs_pass and is_rival(backend.name)):
+        return why
+    # A rival has one configuration, so its record speaks for every suggestion.
+    return records.problem or _doubt(records.journal, case, backend.name, True)
 
 
 def _before_the_row_path(offered: Sequence[Suggestion]) -> Suggestion | None:

@@ -1,5 +1,6 @@
 """One call of attention, as dispatch and the backends see it."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from triton_qsa.core import machine
 from triton_qsa.core.attention.op import AttentionShape, attention_bucket
-from triton_qsa.core.attention.paths import paged_cause, row_cause
+from triton_qsa.core.attention.paths import PAGED_MODULE, paged_cause, row_cause
 from triton_qsa.core.op import Case
 from triton_qsa.core.sizes import BLOCK_SIZE, MAX_INDEX
 
@@ -108,6 +109,13 @@ def new_result(q: Tensor) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
+@cache
+def paged_absence() -> str | None:
+    """Why this machine lacks CANN's paged attention op, or None."""
+    problem = machine.import_problem(PAGED_MODULE)
+    return problem and f"it comes with CANN 9.3, and {problem}"
+
+
 def describe(
     q: Tensor,
     k_cache: Tensor,
@@ -125,5 +133,7 @@ def describe(
     k_strides, v_strides = k_cache.stride(), v_cache.stride()
     dense_dim = k_strides[-1] == v_strides[-1] == 1
     cause = row_cause(k_cache, v_cache, q_heads // pool[-2], width, None if page_table is None else block_size, scale)
-    unpaged = None if page_table is None else paged_cause(pool, k_strides, v_strides, block_size, scale)
+    unpaged = None
+    if page_table is not None:
+        unpaged = paged_absence() or paged_cause(pool, k_strides, v_strides, block_size, scale)
     return Case(device, bucket, width, dense_dim, machine.capturing(device), batch_invariant, cause, unpaged)

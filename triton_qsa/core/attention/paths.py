@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 Sizes = tuple[int, ...]
 
+PAGED_PACKAGE = "cann_ops_transformer"
+PAGED_MODULE = f"{PAGED_PACKAGE}.ops.attention.generic_block_sparse_attention"
 CANN_PAGE_SIZE = 128
 MIN_SCALE = 1e-20  # Masks are added before scaling, and must outweigh any score after it.
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triton_qsa.core import machine
 from triton_qsa.core.indexer.arguments import IndexerCall
-from triton_qsa.core.sizes import DRAFT_ROWS
+from triton_qsa.core.sizes import is_decode
 from triton_qsa.integrations.vllm.policy import VLLM
 from triton_qsa.ops.select import select_blocks, select_paged_blocks
 
@@ -40,7 +40,7 @@ class Batch:
         lengths = ((self.positions + 1) // ratio).int() if is_view else metadata.visible_blocks[:rows]
         decodes, split = (0, 0) if is_view else (metadata.num_decodes, metadata.num_decode_tokens)
         pages = None
-        if metadata.num_prefills and rows - split > DRAFT_ROWS * (len(table) - decodes):
+        if metadata.num_prefills and not is_decode(rows - split, len(table) - decodes):
             pages = _used_pages(metadata.seq_lens[decodes:] // ratio, cache)
         if pages is not None:
             owners, columns = (x.to(q.device) for x in (torch.arange(table.shape[1]) < pages[:, None]).nonzero().T)
