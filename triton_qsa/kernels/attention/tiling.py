@@ -12,11 +12,11 @@ from triton_qsa.core.attention.config import CODE_PADDING, WIDE_STEP_TOKENS, Til
 from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, power_of_two, sort_size
 from triton_qsa.kernels.common.workspace import Buffer
 
-WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's.
+WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's, and after it the row kernel's.
 TOTAL_BYTES = 115 * 2**20  # With the plan's. That leaves room for a long call's LSE and flags.
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in a few chunks.
 
-ROW_SEGMENT = 1024  # Columns that go through the row kernel's pipeline at a time.
+ROW_SEGMENT = 512  # Columns that go through the row kernel's pipeline at a time.
 ROW_HEADS = 16  # The smallest product that a cube or a tensor core does.
 ROW_RUN = 16  # A program of the row kernel looks at so many `done` flags in a row, which fill a line of its cache.
 
@@ -170,7 +170,7 @@ def _row_workspace(programs: int, dim: int, dtype: torch.dtype) -> tuple[Buffer,
 def row_sizes(
     rows: int, q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype, columns: int, cores: int, may_split: bool
 ) -> RowSizes:
-    cores = min(cores, TOTAL_BYTES // sum(buffer.nbytes for buffer in _row_workspace(1, dim, dtype)))
+    cores = min(cores, WORKSPACE_BYTES // sum(buffer.nbytes for buffer in _row_workspace(1, dim, dtype)))
     steps = max(ceil(columns / WIDE_STEP_TOKENS), 1)
     each = ceil(steps / max(cores // (rows * kv_heads), 1)) if may_split else steps
     splits = ceil(steps / each)
