@@ -49,7 +49,7 @@ class Backward(Attention):
     def axes(self, bucket: Bucket, device_type: str) -> Axes:
         """Longer segments would need too large a workspace, and no tile is worth leaving to the row path."""
         axes = super().axes(bucket, device_type)
-        kept = {name: axes[name] for name in ("max_context", "multibuffer", "num_warps") if name in axes}
+        kept: Axes = {name: axes[name] for name in ("max_context", "multibuffer", "num_warps") if name in axes}
         return {"queries": axes["queries"][:2], "segment": (256, 512), **kept}
 
     def fits_gpu(self, config: TileConfig, shape: Shape, shared_kib: int) -> bool:

@@ -146,7 +146,8 @@ def differentiate(
     """`results` has the output, the LSE and their gradients. `selected` has the tensors of any op's selection."""
     selection: TokenSlots | Blocks
     if block_size is not None:
-        selection = _blocks(*selected, block_size)  # type: ignore[call-arg]
+        indices, page_table, request_ids, positions = selected
+        selection = _blocks(indices, page_table, request_ids, positions, block_size)
     else:
         selection = TokenSlots(*selected) if len(selected) == 1 else _documents(*selected)
     form = TOKEN_BACKWARD if isinstance(selection, TokenSlots) else BLOCK_BACKWARD

@@ -35,8 +35,10 @@ def _define(name: str, schema: str, kernel: str, fake: str) -> Any:
     _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, _lazy(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"triton_qsa::{name}", _lazy(fake), lib=_library)
-    backward, save = (_backward, _save) if name.endswith("attention") else (_no_backward, None)
-    torch.library.register_autograd(f"triton_qsa::{name}", backward, setup_context=save, lib=_library)
+    if name.endswith("attention"):
+        torch.library.register_autograd(f"triton_qsa::{name}", _backward, setup_context=_save, lib=_library)
+    else:
+        torch.library.register_autograd(f"triton_qsa::{name}", _no_backward, lib=_library)
     return getattr(torch.ops.triton_qsa, name).default
 
 

@@ -1,65 +1,21 @@
-"""What the launchers allocate and launch at full size. The tensors have no data, so a sync with the host raises."""
+"""What the launchers allocate and launch at full size."""
 
-import weakref
-from contextlib import nullcontext
 from dataclasses import replace
 
 import msgspec
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.jit import KernelInterface
 
+from tests.kernels.dry_run import DryRun
 from tests.support import batch, indices
 from triton_qsa import block_sparse_attention
 from triton_qsa.autotune.attention import Attention
-from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
 from triton_qsa.core.attention.config import default_config
 from triton_qsa.core.attention.op import AttentionShape
 from triton_qsa.core.sizes import SHIPPED_SHAPES
-from triton_qsa.kernels.attention import launch, staged
+from triton_qsa.kernels.attention import staged
 from triton_qsa.kernels.attention.tiling import tiling
-from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.launcher import compiling_only
-
-
-class DryRun(TorchDispatchMode):
-    """Finds the peak bytes of new tensors, and lists the kernels' grids and the torch ops that do work."""
-
-    def __init__(self, monkeypatch, cores):
-        super().__init__()
-        self.held, self.peak, self.grids, self.ops = 0, 0, [], []
-        monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)  # No poison.
-        monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: lambda *a, **k: self.grids.append(grid))
-        monkeypatch.setattr(target, "launching_on", lambda _: nullcontext())
-        monkeypatch.setattr(target, "cores", lambda _: cores)
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        if not op.is_view:
-            self.hold(result.nbytes)
-            weakref.finalize(result, self.hold, -result.nbytes)
-            self.ops += [op] * ("empty" not in str(op))
-        return result
-
-    def hold(self, size):
-        self.held += size
-        self.peak = max(self.peak, self.held)
-
-    def attend(self, op, rows, heads, top_k, **changes):
-        def meta(*shape, dtype=torch.int32):
-            return torch.empty(shape, dtype=dtype, device="meta")
-
-        q = meta(rows, heads[0], 256, dtype=torch.bfloat16)
-        k, v = meta(500_000, 64, heads[1], 512, dtype=torch.bfloat16).chunk(2, -1)
-        selection = {
-            "blocks": Blocks(meta(rows, top_k), meta(64, 4096), meta(rows), meta(rows), 4),
-            "slots": TokenSlots(meta(rows, 4 * top_k + 3)),
-        }[op]
-        with self:
-            config = msgspec.structs.replace(default_config(heads[0] // heads[1], "npu"), **changes)
-            out, _, _ = launch.attend(AttentionCall(q, k, v, selection, 1 / 16, True), config)
-        self.bytes = self.peak - out.nbytes
 
 
 @pytest.mark.parametrize("heads", [*SHIPPED_SHAPES, (64, 1), (8, 8)], ids=str)

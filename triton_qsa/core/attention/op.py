@@ -37,7 +37,7 @@ class AttentionShape(Shape, frozen=True):
     def default_config(self, device_type: str) -> TileConfig:
         return default_config(self.group, device_type)
 
-    def invariant_config(self, device_type: str) -> TileConfig:
+    def invariant_config(self, device_type: str) -> TileConfig | None:
         return replace(self.default_config(device_type), queries=0)
 
     def typical_case(self, device: "torch.device", bucket: Bucket, top_k: int | None = None) -> Case:

@@ -8,5 +8,5 @@ from triton_qsa.kernels.attention import warmup
 
 
 def calls(*arguments: Any) -> Iterator[BackwardCall]:
-    """It takes the arguments of the forward pass's."""
-    return map(BackwardCall.of_zeros, warmup.calls(*arguments))
+    """It takes the arguments of the forward pass's. No union is split here, so one row is enough."""
+    return (BackwardCall.of_zeros(call) for call in warmup.calls(*arguments) if len(call.q) == 1)
