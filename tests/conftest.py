@@ -44,6 +44,9 @@ def pytest_configure(config):
         config.pluginmanager.register(Lowered(config))
     elif DEVICE.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
+        from tests import interpreter_cache
+
+        interpreter_cache.install()
     if DEVICE.type == "cpu":
         os.environ["OMP_NUM_THREADS"] = "1"  # For the workers, whose products are small.
 
