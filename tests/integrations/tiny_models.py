@@ -7,6 +7,11 @@ from pathlib import Path
 import torch
 import transformers
 
+# SGLang's environment has a torchvision that can't be imported beside its torch. These models need none.
+if "torchvision" not in sys.modules:
+    sys.modules["torchvision"] = None
+    transformers.utils.is_torchvision_available.cache_clear()
+
 TEXT = {
     "vocab_size": 256,
     "eos_token_id": 0,
@@ -42,6 +47,7 @@ EXPERTS = {
 }
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
 FAMILIES = {"Qwen4Exp": EXPERTS, "Qwen4Moe": EXPERTS, "Qwen4": {"intermediate_size": 64}}
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"]}
 
 
 def tiny_model(family, vision=False, **changes):
@@ -58,13 +64,17 @@ def tiny_model(family, vision=False, **changes):
             parameter.data *= 6
         elif name.endswith("self_attn.q_norm.weight"):
             parameter.data += 1.5
+        elif name.endswith("linear_attn.A_log"):  # Otherwise its state would fade within one token.
+            parameter.data -= 5
+        elif name.endswith("ple.conv1d.weight"):  # It starts at zero.
+            parameter.data.normal_(std=0.1)
     return model.eval()
 
 
 if __name__ == "__main__":
     # With 16 index heads no score is zero, so no tie is broken in SGLang's way or in ours.
-    one_layer = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"]}  # Linear attention needs a device.
-    tiny_model("Qwen4", vision=True, indexer_budget=2048, indexer_n_heads=16, **one_layer).bfloat16().save_pretrained(
+    # SGLang's linear attention needs a device, so there is one layer.
+    tiny_model("Qwen4", vision=True, indexer_budget=2048, indexer_n_heads=16, **ONE_LAYER).bfloat16().save_pretrained(
         sys.argv[1]
     )
     path = Path(sys.argv[1], "config.json")
