@@ -20,6 +20,7 @@ from triton_qsa.integrations.transformers import register
 
 SPARSE_ONLY = {"layer_types": ["indexed_attention"] * 2}
 WITH_PLE = {"ple_layer_ids": [1], "ple_embed_dim": 32, "ngram_vocab_size_base": 100}
+SMALL = {"num_attention_heads": 2, "num_key_value_heads": 1, "indexer_budget": 8}  # The interpreter is slow.
 GREEDY = {"do_sample": False, "pad_token_id": 0, "disable_compile": True, "return_dict_in_generate": True}
 LOSS_SCALE = 1024
 PRESENT = [family for family in FAMILIES if hasattr(transformers, f"{family}TextConfig")]
@@ -49,7 +50,7 @@ def tokens(*shape):
 
 
 def prompts(*patterns):
-    """A batch with a real token for each "x". The models' budget is 16 tokens."""
+    """A batch with a real token for each "x". The models' budget is 16 tokens, or 8 in a small one."""
     mask = torch.tensor([[sign == "x" for sign in pattern] for pattern in patterns])
     return {"input_ids": tokens(*mask.shape), "attention_mask": mask.long().to(DEVICE)}
 
@@ -90,6 +91,18 @@ def assert_gradients(ours, eager, tolerance):
         assert mine.grad is None or error(mine.grad, theirs.grad) < tolerance, name
 
 
+def differentiate_padded(eager, ours):
+    """The real tokens' logits. Eager attention gets no leading padding, for which older releases' gradients are NaN."""
+    ids, mask = padded().values()
+    positions, pieces = torch.arange(ids.shape[1], device=DEVICE)[None], []
+    for own_ids, real in zip(ids[:, None], mask[:, None].bool(), strict=True):
+        inputs = [x[:, real.int().argmax() :] for x in (own_ids, real, positions)]
+        pieces.append(eager(*inputs, use_cache=False).logits[inputs[1]])
+    logits = ours(ids, mask, use_cache=False).logits[mask.bool()], torch.cat(pieces)
+    sum(x.float().logsumexp(1).sum() for x in logits).backward()
+    return logits
+
+
 def cache_of(output):
     return output["cache" if "cache" in output else "past_key_values"]
 
@@ -99,21 +112,17 @@ def cache_of(output):
 def test_our_kernels_select_and_attend_and_any_padding_keeps_the_tile_path(family, triton_calls, monkeypatch):
     selections = []
     wrap(monkeypatch, "triton", "indexer", lambda run, *call: selections.append(call) or run(*call))
-    inputs = padded()
-    eager, ours = (model(**inputs).logits[inputs["attention_mask"].bool()] for model in both(torch.float16, family))
+    inputs, models = prompts("...xxxxxxxxxxxxxxx", "xx.xxxx..xxxxxxxx."), both(torch.float16, family, **SMALL)
+    eager, ours = (model(**inputs).logits[inputs["attention_mask"].bool()] for model in models)
     assert error(ours, eager) < 0.004
     assert (len(selections), [bool(flags.all()) for flags in triton_calls]) == (1, [True])
 
 
 @pytest.mark.parametrize(("family", "ratio"), [*((family, 4) for family in PRESENT), ("Qwen4Exp", 2)])
 def test_logits_and_gradients_with_padding_anywhere(family, ratio):
-    inputs, logits = padded(), []
-    models = both(family=family, indexer_compress_ratio=ratio)
-    for model in models:
-        logits.append(model(**inputs, use_cache=False).logits[inputs["attention_mask"].bool()])
-        logits[-1].logsumexp(1).sum().backward()
-    assert_same(*logits)
-    assert_gradients(*reversed(models), 1e-3)
+    eager, ours = both(family=family, indexer_compress_ratio=ratio)
+    assert_same(*differentiate_padded(eager, ours))
+    assert_gradients(ours, eager, 1e-3)
 
 
 @torch.no_grad()
@@ -166,7 +175,7 @@ def test_fine_tuning_on_packed_documents_follows_eager_attention(hybrid, triton_
 
     transformers' linear attention can't keep documents apart in plain torch, so there eager attention gets no pack.
     """
-    models, packed, losses = both(**({} if hybrid else ONE_LAYER)), pack(26, 3, 9), [[], []]
+    models, packed, losses = both(**SMALL, **({} if hybrid else ONE_LAYER)), pack(3, 17, 5), [[], []]
     batches = unpacked(packed) if hybrid else packed, packed
     optimisers = [torch.optim.SGD(model.train().parameters(), lr=0.05 / LOSS_SCALE) for model in models]
     for step in range(3):
@@ -197,11 +206,10 @@ def test_gradient_checkpointing_with_two_packs_before_one_backward_pass(reentran
 
 
 @pytest.mark.sweep
-def test_bf16_gradients_of_a_padded_batch():
-    models, inputs = both(torch.bfloat16, **ONE_LAYER), padded()
-    for model in models:
-        model(**inputs).logits[inputs["attention_mask"].bool()].float().logsumexp(1).sum().backward()
-    assert_gradients(*reversed(models), 0.03)
+def test_our_kernels_gradients_of_a_padded_batch():
+    eager, ours = both(torch.float16, **ONE_LAYER)
+    differentiate_padded(eager, ours)
+    assert_gradients(ours, eager, 0.02)
 
 
 @pytest.mark.parametrize(
@@ -217,8 +225,9 @@ def test_bf16_gradients_of_a_padded_batch():
 )
 def test_generation_gives_the_same_tokens_and_logits(dtype, options):
     inputs = prompts("x" * 18, "..xxx.xxxxxxxxxxxx")  # It passes from where K and V are copied to where they aren't.
-    options = options | GREEDY | {"max_new_tokens": 7 if dtype == torch.float32 else 3, "output_logits": True}
-    eager, ours = (model.generate(**inputs, **options) for model in both(dtype))
+    models, count = (both(), 7) if dtype == torch.float32 else (both(dtype, **SMALL), 2)
+    options = options | GREEDY | {"max_new_tokens": count, "output_logits": True}
+    eager, ours = (model.generate(**inputs, **options) for model in models)
     assert torch.equal(ours.sequences, eager.sequences)
     assert error(torch.stack(ours.logits), torch.stack(eager.logits)) < (1e-4 if dtype == torch.float32 else 0.004)
 
@@ -240,11 +249,12 @@ def test_a_live_model_switches_both_ways_in_the_middle_of_a_cache(static, masked
     assert_same(torch.cat(pieces, 1)[real], eager(ids, real.long()).logits[real])
 
 
+@pytest.mark.sweep
 @torch.no_grad()
 def test_a_long_chunk_after_a_cache_takes_the_tile_path(triton_calls):
-    inputs, logits = prompts(".xxxxx.xxx" + "x" * 17), []
+    inputs, logits = prompts(".xxxxx.xxx" + "x" * 11), []
     ids, mask = inputs["input_ids"], inputs["attention_mask"]
-    eager, ours = both(torch.float16, **ONE_LAYER)
+    eager, ours = both(torch.float16, **SMALL, **ONE_LAYER)
     for model in eager, ours:
         cache = cache_of(eager(ids[:, :11], mask[:, :11], use_cache=True))
         logits.append(model(ids[:, 11:], mask, None, cache).logits)

@@ -20,7 +20,7 @@ def with_layout(config: Any, tokens: Tensor, arguments: dict[str, Any]) -> dict[
     """The same arguments, with a mask for each type of layer, so that the model makes none of its own."""
     cache = arguments.get("cache")
     cache = arguments.get("past_key_values") if cache is None else cache
-    like = tokens.new_empty((*tokens.shape[:2], 0))  # transformers' mask functions read only its shape and device.
+    like = torch.empty(*tokens.shape[:2], 0, device=tokens.device)  # It stands for the embeddings, of that shape.
     masks = arguments.get("attention_mask")
     prepared = isinstance(masks, dict)  # `generate` does that for a static cache.
     mask = masks[SPARSE] if isinstance(masks, dict) else masks
