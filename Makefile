@@ -34,13 +34,14 @@ lower = $(1)/bin/python -m tune.lower --soc $(2) --scope $(3)
 lowered = $(1)/bin/python -m pytest -q --soc $(2) $(3)
 ON_CORES := $(patsubst %,tests/lowered/test_%.py,kernels races on_chip)
 ATTENTION := tests/lowered/test_kernels.py::test_attention
+BACKWARD := tests/lowered/test_kernels.py::test_the_backward_pass
 RANDOM_BLOCKS := tests/properties/test_attention.py::test_the_block_op
-CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
+CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op packed_op backward select)
 
 COMPILERS := cann-9.3 cann-9.0 cann-9.1 3.2.0 950 gpu 3.2.0-cann-9.0  # The slowest comes first.
 
-.PHONY: environments check test test-compilers test-sglang test-vllm test-python-3.10 lint
-.PHONY: sweep sweep-interpreter sweep-sglang tables
+.PHONY: environments check test test-compilers test-sglang test-vllm test-transformers test-python-3.10 lint
+.PHONY: sweep sweep-interpreter sweep-sglang sweep-transformers tables
 .PHONY: $(COMPILERS:%=test-%) $(COMPILERS:%=sweep-%)
 
 check: .venv/ready
@@ -60,7 +61,7 @@ test-cann-9.3: .venv/ready
 	$(call lowered,$(<D),$(910C),-k 'not (test_kernels and schedule)' tests/lowered $(RANDOM_BLOCKS))
 
 test-3.2.0: .venv-3.2/ready
-	$(call lowered,$(<D),$(910C),$(ATTENTION) tests/lowered/test_kernels.py::test_the_indexer)
+	$(call lowered,$(<D),$(910C),$(ATTENTION) $(BACKWARD) tests/lowered/test_kernels.py::test_the_indexer)
 
 test-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
 	$(call lowered,$(<D),$(910C),$(ATTENTION))
@@ -80,6 +81,10 @@ test-sglang sweep-sglang: .venv/ready .venv-sglang/ready
 test-vllm: .venv-vllm/ready
 	$(<D)/bin/python -m pytest $(VLLM_TESTS)
 
+# The oldest transformers that we support is the one that SGLang pins. `make test` has the newest.
+test-transformers sweep-transformers: .venv-sglang/ready
+	$(<D)/bin/python -m pytest -q $(if $(filter sweep-%,$@),-m sweep) tests/integrations/test_transformers.py
+
 test-python-3.10: .venv-python-3.10/ready
 	$(<D)/bin/pytest -q --noconftest tests/test_without_torch.py
 
@@ -90,7 +95,7 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 
 # All that is too slow for CI. Run it after a kernel changes.
-sweep: $(COMPILERS:%=sweep-%) sweep-interpreter sweep-sglang
+sweep: $(COMPILERS:%=sweep-%) sweep-interpreter sweep-sglang sweep-transformers
 
 sweep-cann-9.0 sweep-cann-9.1: sweep-%: .venv-%/ready
 	$(call lower,$(<D),$(910C),all)
