@@ -91,16 +91,15 @@ def assert_gradients(ours, eager, tolerance):
         assert mine.grad is None or error(mine.grad, theirs.grad) < tolerance, name
 
 
-def differentiate_padded(eager, ours):
-    """The real tokens' logits. Eager attention gets no leading padding, for which older releases' gradients are NaN."""
+def run_padded(eager, ours):
+    """The real tokens' logits, and one loss. Eager gets no leading padding, which gives NaN gradients in 5.19.0."""
     ids, mask = padded().values()
     positions, pieces = torch.arange(ids.shape[1], device=DEVICE)[None], []
     for own_ids, real in zip(ids[:, None], mask[:, None].bool(), strict=True):
         inputs = [x[:, real.int().argmax() :] for x in (own_ids, real, positions)]
         pieces.append(eager(*inputs, use_cache=False).logits[inputs[1]])
     logits = ours(ids, mask, use_cache=False).logits[mask.bool()], torch.cat(pieces)
-    sum(x.float().logsumexp(1).sum() for x in logits).backward()
-    return logits
+    return logits, sum(x.float().logsumexp(1).mean() for x in logits) * LOSS_SCALE
 
 
 def cache_of(output):
@@ -121,7 +120,9 @@ def test_our_kernels_select_and_attend_and_any_padding_keeps_the_tile_path(famil
 @pytest.mark.parametrize(("family", "ratio"), [*((family, 4) for family in PRESENT), ("Qwen4Exp", 2)])
 def test_logits_and_gradients_with_padding_anywhere(family, ratio):
     eager, ours = both(family=family, indexer_compress_ratio=ratio)
-    assert_same(*differentiate_padded(eager, ours))
+    logits, loss = run_padded(eager, ours)
+    loss.backward()
+    assert_same(*logits)
     assert_gradients(ours, eager, 1e-3)
 
 
@@ -207,8 +208,10 @@ def test_gradient_checkpointing_with_two_packs_before_one_backward_pass(reentran
 
 @pytest.mark.sweep
 def test_our_kernels_gradients_of_a_padded_batch():
-    eager, ours = both(torch.float16, **ONE_LAYER)
-    differentiate_padded(eager, ours)
+    eager, ours = both(**ONE_LAYER)
+    with torch.autocast(DEVICE.type, torch.float16):
+        _, loss = run_padded(eager, ours)
+    loss.backward()
     assert_gradients(ours, eager, 0.02)
 
 
