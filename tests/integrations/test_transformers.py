@@ -294,7 +294,7 @@ def test_nothing_has_the_size_of_the_rows_times_the_blocks(form, monkeypatch):
         else:
             cache = "static" if form == "static cache" else None
             ours.generate(**inputs, **GREEDY, max_new_tokens=2, cache_implementation=cache)
-    assert max(allocations.sizes) < length * length // 4  # That is one byte for each row and block.
+    assert max(allocations.sizes) < length * length // 5  # That is under one byte for each row and block.
 
 
 @torch.no_grad()
