@@ -20,7 +20,8 @@ from sglang.srt.model_executor.forward_mode import ForwardMode
 
 from triton_qsa.core.attention import reference
 
-BUDGET, DIM = 2048, 64
+TOP_K, DIM = 512, 64
+BUDGET = 4 * TOP_K
 
 
 class LooksLikeCuda(torch.Tensor):
@@ -37,6 +38,7 @@ def install_sgl_kernel_npu(monkeypatch):
     calls, attention = [], ModuleType("sgl_kernel_npu.operators.attention")
     attention.qsa_sparse_attention = lambda *a: calls.append(a) or kernel.qsa_sparse_attention_reference(*a)
     monkeypatch.setitem(sys.modules, attention.__name__, attention)
+    monkeypatch.setattr("triton_qsa.integrations.sglang.policy.NPU_DIM", DIM)  # It is for these smaller heads.
     return calls
 
 
@@ -56,9 +58,12 @@ def pool_class(page_shape):
 class Server:
     """`branch` is "cpu", "cuda", "npu" or "npu fia". Every request has the same room, on pages in no order."""
 
-    def __init__(self, branch, heads=(6, 1), tokens=256, page_size=64, cache_dtype=torch.bfloat16, tp=(1, 0)):
+    def __init__(
+        self, branch, heads=(6, 1), tokens=256, page_size=64, cache_dtype=torch.bfloat16, tp=(1, 0), block_size=4
+    ):
         torch.manual_seed(0)
-        self.branch, self.heads, requests = branch, heads, 4
+        self.branch, self.heads, self.block_size, requests = branch, heads, block_size, 4
+        budget = TOP_K * block_size
         pages = -(-tokens // page_size)
         self.pool = QSATokenToKVPool(
             size=requests * pages * page_size,
@@ -71,8 +76,8 @@ class Server:
             mamba_pool=None,
             qsa_index_kv_heads=1,
             qsa_index_head_dim=128,
-            qsa_compress_ratio=4,
-            qsa_token_topk=BUDGET,
+            qsa_compress_ratio=block_size,
+            qsa_token_topk=budget,
             num_request_slots=requests,
             qsa_max_rows_per_request=4,
             full_kv_pool_class={"npu": pool_class((-1, page_size)), "npu fia": pool_class((-1, 1))}.get(branch),
@@ -82,7 +87,7 @@ class Server:
         firsts = (1 + torch.randperm(requests * pages)).view(requests, pages, 1) * page_size
         self.table = (firsts + torch.arange(page_size)).flatten(1).int()
 
-        indexer = {"n_heads": 4, "kv_heads": 1, "head_dim": 128, "budget": BUDGET, "compress_ratio": 4}
+        indexer = {"n_heads": 4, "kv_heads": 1, "head_dim": 128, "budget": budget, "compress_ratio": block_size}
         model = SimpleNamespace(
             hf_text_config=SimpleNamespace(**{f"indexer_{name}": value for name, value in indexer.items()}),
             num_attention_heads=heads[0] * tp[0],
@@ -128,15 +133,16 @@ class Server:
     def inputs(self, batch):
         """q, k, v and the logical indices. A row's depend only on its request and position."""
         lines = batch.req_pool_indices.repeat_interleave(batch.extend_seq_lens).tolist()
-        tensors, blocks = [], torch.full((len(lines), BUDGET // 4), -1)
+        tensors, blocks = [], torch.full((len(lines), TOP_K), -1)
         for row, position in enumerate(batch.positions.tolist()):
             seeded = torch.Generator().manual_seed(position * 4 + lines[min(row, len(lines) - 1)])
             tensors.append(torch.randn(self.heads[0] + 2 * self.heads[1], DIM, generator=seeded))
-            chosen = torch.randperm((position + 1) // 4, generator=seeded)
-            chosen = chosen[: min(BUDGET // 4, len(chosen) - len(chosen) // 8)]
+            chosen = torch.randperm((position + 1) // self.block_size, generator=seeded)
+            chosen = chosen[: min(TOP_K, len(chosen) - len(chosen) // 8)]
             blocks[row : row + 1, : len(chosen)] = chosen
         positions = batch.positions[: len(lines)]
-        logical = kernel.expand_qsa_block_indices(blocks, positions, positions + 1, 4, BUDGET)
+        size = self.block_size
+        logical = kernel.expand_qsa_block_indices(blocks, positions, positions + 1, size, TOP_K * size)
         parts = torch.stack(tensors).bfloat16().split([self.heads[0], self.heads[1], self.heads[1]], 1)
         return *(part.flatten(1) for part in parts), logical
 

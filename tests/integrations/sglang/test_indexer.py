@@ -15,6 +15,7 @@ from sglang.srt.layers.attention.qsa.qsa_indexer import QSAIndexer
 from triton_qsa.bench.indexer import PEERS, IndexInputs
 from triton_qsa.core.peers import SGLANG_INDEXER
 
+FP8 = torch.float8_e4m3fn
 INDEXER = SimpleNamespace(index_n_heads=4, block_topk=BUDGET // 4, token_topk=BUDGET, compress_ratio=4)
 
 
@@ -75,8 +76,33 @@ def test_we_select_what_sglang_does(plugin, selections, batch, options):
 def test_an_fp8_index_cache_stays_with_one_line(plugin, selections, caplog):
     plugin("indexer")
     for _ in range(2):
-        assert tokens("DECODE", (2500, 1), dtype=torch.float8_e4m3fn).shape == (1, BUDGET + 3)
+        assert tokens("DECODE", (2500, 1), dtype=FP8).shape == (1, BUDGET + 3)
     assert (caplog.text.count("leaves the selection to SGLang"), selections) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "backend", "invariant"),
+    [(torch.float16, None, False), (torch.float16, "cann", False), (torch.float16, None, True), (FP8, None, False)],
+)
+def test_an_npu_gets_torch_for_keys_that_sglang_refuses(plugin, npu, monkeypatch, dtype, backend, invariant):
+    batches, seen = [("EXTEND", (2600, 3)), ("DECODE", (2500, 1))], []
+    expected = [tokens(*batch, dtype=dtype) for batch in batches]
+    monkeypatch.setattr("sglang.srt.batch_invariant_ops.batch_invariant_ops._batch_invariant_MODE", invariant)
+    wrap(monkeypatch, "torch", "indexer", lambda run, call, config: seen.append(call) or run(call, config))
+    plugin("indexer", backend)
+    assert all(map(torch.equal, (tokens(*batch, dtype=dtype) for batch in batches), expected))
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize(("capturing", "tensors"), [(False, 1), (True, 2)])
+def test_layers_share_request_ids_unless_a_capture_made_them(plugin, monkeypatch, capturing, tensors):
+    seen = []
+    wrap(monkeypatch, "torch", "indexer", lambda run, call, config: seen.append(call) or run(call, config))
+    monkeypatch.setattr("triton_qsa.core.machine.capturing", lambda _: capturing)
+    plugin("indexer", "torch")
+    for _ in range(2):
+        tokens("DECODE", (70, 1))
+    assert len({id(call.firsts) for call in seen}) == tensors
 
 
 def test_a_new_backend_warms_the_indexer(plugin, npu, monkeypatch):

@@ -189,14 +189,19 @@ def test_cuda_prefill_is_swapped_too(plugin, triton_calls, mode):
 
 
 def test_cuda_decode_stays_with_one_line(plugin, triton_calls, monkeypatch, caplog):
-    plugin("all")
+    plugin("decode")
     monkeypatch.setattr(module, "_resolve_trtllm_sparse_decode", lambda: None)
     monkeypatch.setattr(module, "_resolve_fa3_sparse_decode", object)
     monkeypatch.setattr(module.QwenSparseAttnBackend, "_forward_fa3_paged", lambda _, __, q, *rest: q)
     monkeypatch.setattr(module.logger, "info_once", lambda _: None, raising=False)
     server = Server("cuda")
+    server.forward(server.batch(*MODES["decode"]))
+    monkeypatch.setattr("triton_qsa.core.machine.default_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr("triton_qsa.core.machine.device_name", lambda _: "H100")
+    monkeypatch.setattr("triton_qsa.integrations.sglang.hooks.get_parallel", lambda: server.parallel)
+    server.backend.runner.device = "cuda"
     for _ in range(2):
-        server.forward(server.batch(*MODES["decode"]))
+        module.QwenSparseAttnBackend(server.backend.runner)
     (warning,) = [message for _, level, message in caplog.record_tuples if level == logging.WARNING]
     assert ("leaves decode to SGLang" in warning, triton_calls) == (True, [])
 

@@ -16,7 +16,7 @@ from triton_qsa.core.attention.op import AttentionShape, attention_bucket
 from triton_qsa.dispatch import lookup
 from triton_qsa.dispatch.table import Entry, Result
 from triton_qsa.integrations.serving import startup
-from triton_qsa.integrations.sglang import NATIVE
+from triton_qsa.integrations.sglang import NATIVE, attention, policy
 
 PREFILL, DECODE = ("EXTEND", (64, 5), (0, 2)), ("DECODE", (70, 1))
 
@@ -171,6 +171,58 @@ def test_heads_that_sgl_kernel_npu_refuses_are_never_left_to_it(
     out, logical = server.replay(batch := server.batch(*DECODE))
     assert reference.relative_l2(out, server.expected(batch, logical)) < 0.004
     assert (len(sys.modules["torch_npu"].calls), len(problems), sglangs_npu_calls, npu.calls) == (1, 1, [], [])
+
+
+@pytest.mark.parametrize(("heads", "ours"), [((6, 1), False), ((8, 1), True)])
+def test_blocks_of_8_tokens_stay_only_where_sglang_takes_them(plugin, npu, problems, sglangs_npu_calls, heads, ours):
+    plugin("prefill,decode", "torch")
+    server = Server("npu", heads, block_size=8)
+    assert all(right(server, batch) for batch in (PREFILL, DECODE))
+    assert (len(problems), len(sglangs_npu_calls)) == (2 * ours, 2 * (not ours))
+
+
+def test_such_blocks_are_ours_at_a_cuda_kernel_too(plugin, npu, problems):
+    """On an NPU, context-parallel prefill calls one."""
+    plugin("1", "torch")
+    assert right(Server("cuda", (8, 1), block_size=8), PREFILL)
+    assert len(problems) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float32])
+def test_a_cache_that_neither_kernel_takes_gets_torch(plugin, npu, problems, sglangs_npu_calls, caplog, dtype):
+    plugin("prefill,decode", None)
+    server = Server("npu", cache_dtype=dtype)
+    assert all(right(server, batch) for batch in (PREFILL, DECODE))
+    assert (len(problems), sglangs_npu_calls, len(lines(caplog, "plain torch for attention"))) == (2, [], 1)
+
+
+def test_the_native_switch_leaves_sglang_nothing_that_it_refuses(plugin, npu, problems, sglangs_npu_calls, monkeypatch):
+    monkeypatch.setattr(machine, "capturing", lambda _: True)
+    plugin(backend=None, **{NATIVE: "1"})
+    assert right(Server("npu", (8, 1)), PREFILL)
+    assert (len(problems), sglangs_npu_calls) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim", "width", "taken"),
+    [
+        *((torch.bfloat16, DIM, width, True) for width in (1025, 2051, 2054, 2055, 8195)),
+        *((torch.bfloat16, DIM, width, False) for width in (1028, 2052, 2053)),
+        (torch.float16, DIM, 2051, False),
+        (torch.bfloat16, 2 * DIM, 2051, False),
+    ],
+)
+def test_what_sgl_kernel_npu_takes(npu, dtype, dim, width, taken):
+    q, cache = (torch.empty(1, heads, dim, dtype=dtype) for heads in (6, 1))
+    assert policy.sglang_attends(q, cache, width, context_parallel=False) == taken
+
+
+def test_sizes_are_decided_once_for_all_layers_and_batches(plugin, monkeypatch):
+    monkeypatch.setattr(attention, "describe", describe := MagicMock(wraps=attention.describe))
+    plugin("prefill,decode", "torch")
+    server = Server("npu")
+    assert all(right(server, batch) for batch in (DECODE, PREFILL, ("DECODE", (9, 1)), PREFILL))
+    assert describe.call_count == 2
 
 
 def test_a_backend_with_only_the_block_op_leaves_decode_to_sglang(plugin, npu, gbsa_calls, sglangs_npu_calls):

@@ -10,7 +10,7 @@ import pytest
 from tests.standins import vllm_server
 from triton_qsa.core.log import logger
 from triton_qsa.integrations.serving import startup, switches
-from triton_qsa.integrations.vllm import SWAP, install
+from triton_qsa.integrations.vllm import SWAP, hooks, install
 
 TARGETS = {**install.LAYER_TARGETS, **install.ATTENTION_TARGETS, **install.INDEXER_TARGETS}
 
@@ -22,6 +22,11 @@ def load_plugins():
     plugins.load_general_plugins()
 
 
+def is_ours(function):
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return getattr(code, "co_filename", None) in (install.__file__, hooks.__file__)
+
+
 def wrapped():
     """Each place that holds one of our wrappers: the holder and the name."""
     modules = [module for name, module in sys.modules.copy().items() if name.startswith(f"{install.PACKAGE}.")]
@@ -29,7 +34,7 @@ def wrapped():
         (holder, name)
         for owner, _, name in (f"{install.PACKAGE}.{target}".rpartition(".") for target in TARGETS)
         for holder in (resolve_name(owner), *modules)
-        if getattr(getattr(vars(holder).get(name), "__code__", None), "co_filename", None) == install.__file__
+        if is_ours(vars(holder).get(name))
     }
 
 

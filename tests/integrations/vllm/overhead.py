@@ -4,6 +4,7 @@ Our ops, and the functions of vLLM-Ascend that the plugin wraps or calls, do not
 """
 
 import os
+from contextlib import contextmanager
 from functools import partial, wraps
 from unittest.mock import patch
 
@@ -14,15 +15,15 @@ from tests.standins.vllm_server import Server, vllm_ascend
 from triton_qsa.integrations.vllm import hooks, indexer
 
 
-def layer_us():
-    server, times = Server(top_k=512), {}
-    layer, batch = server.layer, server.batch((200, 1))
-    index, compact = batch.index, server.selection(batch).fill_(-1)
-    by_row = {"token_to_req": index.token_to_req, "logical_positions": index.logical_positions}
-    arguments = layer, batch.q, layer.kv_cache, batch.main, torch.empty_like(batch.q)
-    for name, layer.indexer.skip_topk in ("attention", False), ("attention in a draft step", True):
-        times[name] = best_us(partial(layer.impl.forward, *arguments, **by_row, seq_lens=index.seq_lens))
-    return times | {"selection": best_us(partial(layer.indexer._select, batch.index_q, index, compact))}
+def calls():
+    for name, draft in ("attention", False), ("attention in a draft step", True):
+        server = Server(top_k=512)
+        layer, batch = server.layer, server.batch((200, 1))
+        layer.indexer.skip_topk, index, compact = draft, batch.index, server.selection(batch).fill_(-1)
+        by_row = {"token_to_req": index.token_to_req, "logical_positions": index.logical_positions}
+        arguments = layer, batch.q, layer.kv_cache, batch.main, torch.empty_like(batch.q)
+        yield name, lambda a=arguments, k=by_row | {"seq_lens": index.seq_lens}: a[0].impl.forward(*a, **k)
+    yield "selection", partial(layer.indexer._select, batch.index_q, index, compact)
 
 
 def main():
@@ -37,14 +38,21 @@ def main():
         idle = wraps(getattr(module, name))(lambda q, *_, **__: q)
         for holder in module, theirs.qsa:
             setattr(holder, name, idle)
-    off = layer_us()
+    names = "qsa_gbsa_attention", "qsa_select_paged_tokens_lightning_v2"
+    functions, forward = {name: getattr(theirs.qsa, name) for name in names}, theirs.qsa.AscendQSAImpl.forward
+
+    @contextmanager
+    def plugin_off():
+        with patch.multiple(theirs.qsa, **functions), patch.object(theirs.qsa.AscendQSAImpl, "forward", forward):
+            yield
+
     os.environ["TRITON_QSA_VLLM"] = "all"
     load_general_plugins()
-    with patch.object(hooks, "block_sparse_attention", nothing), patch.object(indexer, "select_paged_blocks", nothing):
-        on = layer_us()
+    hooks.block_sparse_attention = indexer.select_paged_blocks = nothing
     print(f"Microseconds on the CPU, for one row of decode.\n{'':28}{'layer, off':>12}{'layer, on':>12}{'plugin':>10}")
-    for name in off:
-        print(f"{name:28}{off[name]:12.0f}{on[name]:12.0f}{on[name] - off[name]:10.0f}")
+    for name, call in calls():
+        off, on = best_us((call, plugin_off), call)
+        print(f"{name:28}{off:12.0f}{on:12.0f}{on - off:10.1f}")
 
 
 if __name__ == "__main__":

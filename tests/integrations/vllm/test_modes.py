@@ -155,6 +155,18 @@ def test_decode_follows_metadata_that_is_updated_in_place(plugin):
     check(server, batch)
 
 
+@pytest.mark.parametrize("first_in_capture", [False, True])
+def test_draft_steps_follow_a_selection_that_is_rewritten(plugin, problems, monkeypatch, first_in_capture):
+    """Each has the sizes and the buffer of the last. What a capture made has no values outside its graph."""
+    plugin("all", "torch")
+    server = Server()
+    for length in 70, 72, 201:
+        monkeypatch.setattr("triton_qsa.core.machine.capturing", lambda _, n=length: first_in_capture and n == 70)
+        check(server, server.batch((length - 1, 1)))
+        check(server, server.batch((length, 1)), draft=True)
+    assert len({call.selection.positions.data_ptr() for call in problems[1::2]}) == 1 + first_in_capture
+
+
 def test_a_call_from_outside_the_layer_is_served_too(plugin, triton_calls):
     """HiSparse gathers each row's slots into pages of its own."""
     plugin("decode")

@@ -15,6 +15,11 @@ from triton_qsa.integrations.serving.switches import Switches
 from triton_qsa.ops.checks import FLOATS
 
 
+def ops_take(q: Tensor, cache: Tensor) -> bool:
+    """Whether our ops take these dtypes."""
+    return q.dtype == cache.dtype and q.dtype in FLOATS
+
+
 class Server(NamedTuple):
     name: str
     package: str
@@ -24,6 +29,12 @@ class Server(NamedTuple):
     def stays(self, calls: str, reason: str, level: int = logging.WARNING) -> None:
         log_once(level, f"triton-qsa leaves {calls} to {self.name}: {reason}")
 
+    def resorts(self, calls: str, reason: str) -> str:
+        """Logs that the torch backend serves calls which the server's own kernel would refuse, and returns its name."""
+        refused = f"which {self.name}'s kernel would refuse"
+        log_once(logging.WARNING, f"triton-qsa uses slow, plain torch for {calls}, {refused}: {reason}")
+        return TORCH
+
     def swapped(self, switches: Switches) -> Switches:
         """The parts asked for, less the indexer if the backend has none. A bad backend stops the server now."""
         if (scope := choice.lacking(INDEXER)) and "indexer" in switches.parts:
@@ -32,7 +43,7 @@ class Server(NamedTuple):
         return switches
 
     def can_attend(self, q: Tensor, k_cache: Tensor) -> bool:
-        if q.dtype == k_cache.dtype and q.dtype in FLOATS:
+        if ops_take(q, k_cache):
             return True
         self.stays("attention", f"the KV cache is {k_cache.dtype}, and the queries are {q.dtype}")
         return False
@@ -40,7 +51,7 @@ class Server(NamedTuple):
     def can_select(self, q: Tensor, keys: Tensor, batch_invariant: bool) -> bool:
         if batch_invariant:
             self.stays("the selection", "in batch-invariant mode, who serves must not depend on the batch's size")
-        elif q.dtype not in FLOATS or keys.dtype != q.dtype:
+        elif not ops_take(q, keys):
             self.stays("the selection", f"the index keys are {keys.dtype}, and the queries are {q.dtype}")
         else:
             return True
@@ -52,10 +63,11 @@ class Server(NamedTuple):
         `able` is whether the server's own kernel takes them, and `as_timed` whether it would run as `tune` timed it.
         """
         named, level = BACKENDS.get(choice.wanted("auto")), logging.WARNING
+        calls = f"some {part} with {case.shape}"
         if named and (gap := named.gap(case)):
-            if not able:
-                return TORCH
             reason = f"{choice.VARIABLE} is {named.name}, which {gap}"
+            if not able:
+                return self.resorts(calls, reason)
         elif named or not able:
             return "auto"
         else:
@@ -66,5 +78,5 @@ class Server(NamedTuple):
                 reason, level = "the tuning table measured its kernel as faster", logging.INFO
             else:
                 return "auto"
-        self.stays(f"some {part} with {case.shape}", reason, level)
+        self.stays(calls, reason, level)
         return None

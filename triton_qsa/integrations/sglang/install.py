@@ -13,18 +13,16 @@ SUPPORTED = "1.0.1"
 PACKAGE = "sglang.srt.layers.attention"
 BACKEND = "qwen_sparse_attn_backend.QwenSparseAttnBackend"
 
-_FORWARD = "self q k v layer forward_batch save_kv_cache topk_indices kwargs"
 _INDEXER = "self hidden_states positions forward_batch indexer_metadata"
 _ATTENTION = "q k_cache v_cache token_slots softmax_scale"
 
-# For `BasicHooks`, for `Hooks`, and twice for the functions of `indexer`.
+# For `BasicHooks`, for `Hooks`, for `indexer.forward_npu` and for `Selector`.
 BASIC_TARGETS: Targets = {"qwen_sparse_attn_backend._npu_sparse_attention": ("attention", _ATTENTION)}
 TARGETS: Targets = {
     **BASIC_TARGETS,
     f"{BACKEND}.__init__": ("start", "self runner"),
-    f"{BACKEND}._forward_extend": ("forward", _FORWARD),
-    f"{BACKEND}._forward_decode": ("forward", _FORWARD),
-    f"{BACKEND}._logical_to_physical": ("physical_slots", "logical_indices metadata row_slice"),
+    f"{BACKEND}._forward_extend": ("extend", "self q k v layer forward_batch save_kv_cache topk_indices kwargs"),
+    f"{BACKEND}._logical_to_physical": (None, "logical_indices metadata row_slice"),
     f"{BACKEND}._resolve_metadata": (None, "self forward_batch"),
     f"{BACKEND}._fp4_kv": (None, "self layer_id"),
     f"{BACKEND}._forward_extend_cp": ("zigzag", "self q k v layer forward_batch topk_indices save_kv_cache"),
@@ -64,7 +62,7 @@ INDEXER_TARGETS: Targets = {
 def install(switches: Switches, native_prefill: bool) -> None:
     """It raises only if nothing that was asked for can be swapped."""
     versions = f"this is SGLang {metadata.version('sglang')}, and the plugin supports {SUPPORTED}"
-    switches = SGLANG.swapped(switches)
+    selects, switches = "indexer" in switches.parts, SGLANG.swapped(switches)
     rich, basic, selection = (mismatch(PACKAGE, targets) for targets in (TARGETS, BASIC_TARGETS, INDEXER_TARGETS))
     faults = {part: selection if part == "indexer" else rich and basic for part in switches.parts}
     if native_prefill and "prefill" not in faults:
@@ -85,8 +83,8 @@ def install(switches: Switches, native_prefill: bool) -> None:
             _register(BASIC_TARGETS, _ours("basic").BasicHooks(switches))
             alone = "triton-qsa wraps _npu_sparse_attention alone, so it serves every forward mode and records nothing"
             log_once(logging.WARNING, f"{alone}: {versions}: {rich}")
-        if "indexer" in switches.parts:
-            _register(INDEXER_TARGETS, _ours("indexer"))
+        if selects and not selection:  # Even a backend with no indexer must not leave SGLang what it would refuse.
+            _register(INDEXER_TARGETS, _ours("indexer").Selector())
     except ImportError as error:
         raise RuntimeError(f"{versions}: {error}") from error
 

@@ -11,44 +11,44 @@ Each names its parameters as the function that it wraps does, as callers may pas
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from triton_qsa.backends import gbsa
 from triton_qsa.core import machine
 from triton_qsa.core.attention.arguments import describe
-from triton_qsa.core.sizes import BLOCK_SIZE, row_width
+from triton_qsa.core.sizes import row_width
 from triton_qsa.integrations.serving import startup
+from triton_qsa.integrations.serving.decisions import Decisions
 from triton_qsa.integrations.serving.recorder import Recorder
 from triton_qsa.integrations.serving.switches import Switches
+from triton_qsa.integrations.vllm.draft import TAIL, SelectedPositions
 from triton_qsa.integrations.vllm.indexer import Selector
 from triton_qsa.integrations.vllm.policy import VLLM
 from triton_qsa.ops.attention import block_sparse_attention
 
-TAIL = BLOCK_SIZE - 1  # A row of the compact indices has its blocks, and then so many tokens. Both are padded with -1.
-
 Original = Callable[..., Tensor]
 
+
+class Plan(NamedTuple):
+    """How we serve attention of some sizes."""
+
+    backend: str
+    heads_first: bool  # The layout of the caches.
+    selected_positions: SelectedPositions
+    views: dict[int, tuple[Tensor, Tensor]]  # The blocks and the tails of each layer's selection, by its address.
+
+
 _layer: ContextVar[Any] = ContextVar("layer", default=None)
-
-
-def _selected_positions(compact: Tensor, positions: Tensor) -> Tensor:
-    """The last token that each row attends to. In MTP's draft steps, the selection stays while positions advance.
-
-    That token ends the selection's tail. With no tail, it ends the last complete block.
-    """
-    last = compact[:, -TAIL:].amax(1)
-    return torch.where(last < 0, (positions - TAIL) | TAIL, last).minimum(positions).long()
 
 
 class Hooks:
     def __init__(self, switches: Switches, their_gbsa: Any, their_indexer: Any, batch_invariant: bool) -> None:
         self._switches, self._gbsa, self._indexer = switches, their_gbsa, their_indexer
         self._invariant, self._selector = batch_invariant, Selector()
-        self._decided: tuple[Any, Any] = None, None  # The last call's sizes, and its backend.
+        self._plans = Decisions[Plan | None]()
         self._recorder = switches.record and Recorder(switches.record)
 
     def start(self, original: Callable[..., None], layer: Any, *, vllm_config: Any, **options: Any) -> None:
@@ -81,7 +81,7 @@ class Hooks:
             if self._recorder and "prefill" in self._switches.parts and (layer := _layer.get()):
                 longest = max(int(batch.seq_lens_cpu.max()) for batch in request_plan.prepared_union_batches)
                 self._recorder.offer(compact[:, :-TAIL], requests, positions, longest, layer.indexer.layer_id)
-            if self._attend("prefill", *pool, q, compact, requests, positions, out):
+            if self._attend("prefill", _layer.get(), *pool, q, compact, requests, positions, out):
                 return output
         arguments = query, key_cache, value_cache, compact_indices, block_table, *by_row, seq_lens, output
         return original(*arguments, request_plan)
@@ -91,37 +91,56 @@ class Hooks:
         block_table: Tensor, token_to_req: Tensor, logical_positions: Tensor, seq_lens: Tensor, output: Tensor,
         *args: Any, **kwargs: Any,
     ) -> Tensor:  # fmt: skip
-        pool, by_row = (key_cache, value_cache, block_table), (token_to_req, logical_positions)
         # Only HiSparse calls from outside the layer. In its decode, each row has a line of the table.
-        part = "prefill" if _layer.get() is None and query.shape[0] > block_table.shape[0] else "decode"
-        if self._attend(part, *pool, query, compact_indices, *by_row, output):
+        part = "prefill" if (layer := _layer.get()) is None and query.shape[0] > block_table.shape[0] else "decode"
+        if self._attend(
+            part, layer, key_cache, value_cache, block_table, query, compact_indices, token_to_req, logical_positions,
+            output,
+        ):  # fmt: skip
             return output
+        by_row = token_to_req, logical_positions
         arguments = query, key_cache, value_cache, compact_indices, block_table, *by_row, seq_lens, output
         return original(*arguments, *args, **kwargs)
 
     def _attend(
-        self, part: str, k: Tensor, v: Tensor, table: Tensor,
+        self, part: str, layer: Any, k: Tensor, v: Tensor, table: Tensor,
         q: Tensor, compact: Tensor, requests: Tensor, positions: Tensor, output: Tensor,
     ) -> bool:  # fmt: skip
         """Returns whether it has written the output."""
-        if not (VLLM.can_attend(q, k) and self._switches.swaps(part, self._invariant)):
+        key = part, q.shape, q.dtype, k.shape, k.dtype, compact.shape, table.shape
+        try:
+            plan = self._plans[key]
+        except KeyError:
+            plan = self._plan(part, q, k, v, table, compact.shape[1] - TAIL)
+            if not machine.capturing(q.device):  # Its tensors would belong to that graph.
+                self._plans.keep(key, plan)
+        if not plan:
             return False
-        if self._gbsa.resolve_qsa_kv_layout(k)[1] == gbsa.HEADS_FIRST:
+        backend, heads_first, selected_positions, views = plan
+        if heads_first:
             k, v = k.transpose(1, 2), v.transpose(1, 2)
-        sizes = part, q.shape, k.shape, q.dtype, compact.shape, table.shape
-        if sizes != self._decided[0]:  # The first layer decides for the rest.
-            case = describe(q, k, v, row_width(compact.shape[1] - TAIL), table, self._invariant)
-            case = replace(case, capturing=part == "decode")  # Whoever serves a capture must serve its warm-up too.
-            # vLLM-Ascend uses the union op, which `tune` times, for prefill only.
-            self._decided = sizes, VLLM.backend_for(case, part, as_timed=part == "prefill")
-        if not (backend := self._decided[1]):
-            return False
-        if (layer := _layer.get()) is None or layer.indexer.skip_topk:
-            positions = _selected_positions(compact, positions)
-        selection = compact[:, :-TAIL], table, requests, positions
+        # A view keeps its memory, so no other tensor can come to this address. Only a layer's buffer is worth keeping.
+        if not (split := views.get(address := compact.data_ptr())):
+            split = compact[:, :-TAIL], compact[:, -TAIL:]
+            if layer is not None and part == "decode":
+                views[address] = split
+        blocks, tails = split
+        if layer is None or layer.indexer.skip_topk:
+            positions = selected_positions.of(tails, positions)
         op: Any = block_sparse_attention
-        output.copy_(op(q, k, v, *selection, backend=backend, batch_invariant=self._invariant))
+        output.copy_(op(q, k, v, blocks, table, requests, positions, backend=backend, batch_invariant=self._invariant))
         return True
+
+    def _plan(self, part: str, q: Tensor, k: Tensor, v: Tensor, table: Tensor, top_k: int) -> Plan | None:
+        if not (VLLM.can_attend(q, k) and self._switches.swaps(part, self._invariant)):
+            return None
+        if heads_first := self._gbsa.resolve_qsa_kv_layout(k)[1] == gbsa.HEADS_FIRST:
+            k, v = k.transpose(1, 2), v.transpose(1, 2)
+        case = describe(q, k, v, row_width(top_k), table, self._invariant)
+        case = replace(case, capturing=part == "decode")  # Whoever serves a capture must serve its warm-up too.
+        # vLLM-Ascend uses the union op, which `tune` times, for prefill only.
+        backend = VLLM.backend_for(case, part, as_timed=part == "prefill")
+        return Plan(backend, heads_first, SelectedPositions(len(q), q.device), {}) if backend else None
 
     def select(
         self, original: Original, query: Tensor, compressed_key_cache: Any, attn_metadata: Any, token_topk: int,

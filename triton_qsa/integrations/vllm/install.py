@@ -92,13 +92,14 @@ def _swap(switches: Switches, _qsa: ModuleType) -> None:
 def _wrap(target: str, hook: Callable[..., Any]) -> None:
     """In its class or module, and in each module that has imported it by name."""
     owner, _, name = target.rpartition(".")
-    original = resolve_name(target)
+    original, home = resolve_name(target), resolve_name(owner)
 
-    @wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def method(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
 
+    # A partial is cheaper to call, but can't be a method.
+    wrapper = wraps(original)(method if isinstance(home, type) else partial(hook, original))
     modules = [module for own, module in sys.modules.copy().items() if own.startswith(f"{PACKAGE}.")]
-    for holder in (resolve_name(owner), *modules):
+    for holder in (home, *modules):
         if vars(holder).get(name) is original:
             setattr(holder, name, wrapper)
