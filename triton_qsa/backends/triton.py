@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
@@ -131,6 +132,8 @@ def warmup(
 ) -> None:
     for call in _kernels(f"{shape.op}.warmup").calls(shape, index_dtypes, device, cores(device), top_ks):
         BACKEND.ops[shape.op](call, config)
+        if shape.op == ATTENTION and isinstance(config, TileConfig) and not config.staged:
+            attend(call, replace(config, queries=0))  # On a GPU, a call with no tile path has kernels of its own.
 
 
 def cores(device: torch.device) -> int:

@@ -21,14 +21,12 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from torch.torch_version import TorchVersion
 
 from triton_qsa.core.machine import SOCS_950, interpreting, is_3_2
 
 _TARGET = None if interpreting() else triton.runtime.driver.active.get_current_target()
 ASCEND = _TARGET is not None and _TARGET.backend == "npu"
 _IS_950 = _TARGET is not None and str(_TARGET.arch).startswith(SOCS_950)
-HOPPER = _TARGET is not None and _TARGET.arch == 90 and TorchVersion(triton.__version__) >= "3.6"  # With Gluon.
 
 LINE_3_2 = ASCEND and is_3_2(triton.__version__)
 

@@ -1,4 +1,4 @@
-"""The tile path for any GPU. One SM gathers, multiplies and sums in its own registers."""
+"""The tile path for a GPU. One SM gathers, multiplies and sums in its own registers."""
 
 import triton
 import triton.language as tl
@@ -15,10 +15,8 @@ from triton_qsa.kernels.attention.gpu.common import (
 from triton_qsa.kernels.common.indexing import BLOCK_SIZE, slot_offsets, strided
 from triton_qsa.kernels.common.softmax import LOWEST, round_weights, softmax_step
 
-UNSPECIALISED = ["lse", "done", "rows", "tile_rows", "group", "kv_heads", "splits", "page_size"]
 
-
-@triton.jit(do_not_specialize=UNSPECIALISED)
+@triton.jit(do_not_specialize=["lse", "done", "rows", "tile_rows", "group", "kv_heads", "splits", "page_size"])
 def fused_tile_kernel(
     out: tl.tensor, lse: tl.tensor, done: tl.tensor, row_sums: tl.tensor,
     q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import ceil
-from typing import Any
 
 from torch import Tensor
 
@@ -40,17 +39,6 @@ def _results(
            row_sums=row_sums, scale=scale, group=group, splits=splits, DIM=out.shape[2], num_warps=4)
 
 
-def _tile_kernel(call: AttentionCall, config: TileConfig, inputs: Arguments, rows: int) -> tuple[Any, Arguments]:
-    """The kernel and its options. Hopper's needs aligned caches, and takes none of a configuration's options."""
-    strides = (inputs[f"{cache}_{name}"] for cache in "kv" for name in ("page_gap", "slot_stride", "head_stride"))
-    aligned = not any(size % 16 for size in (*strides, call.k_cache.data_ptr(), call.v_cache.data_ptr()))
-    if target.HOPPER and aligned and inputs["k_dim_stride"] == inputs["v_dim_stride"] == 1 and not config.options:
-        from triton_qsa.kernels.attention.gpu.hopper import hopper_tile_kernel
-
-        return hopper_tile_kernel, {"num_warps": 4}
-    return fused_tile_kernel, {"num_warps": rows // 16, "num_stages": 2} | config.options
-
-
 def planned_chunks(
     call: AttentionCall, config: TileConfig, page_size: int, selection: Arguments, done: Tensor
 ) -> Iterator[tuple[int, int, int, Arguments]]:
@@ -82,9 +70,10 @@ def tile_path(
 ) -> None:
     for start, jobs, splits, union in planned_chunks(call, config, inputs["page_size"], selection, done):
         chunk = slice(start, start + union["rows"])
-        kernel, options = _tile_kernel(call, config, inputs, union["ROWS"])
+        options = {"num_warps": union["ROWS"] // 16, "num_stages": 2} | config.options
         with _results(out[chunk], lse[chunk], done[chunk], splits, call.scale, inputs["group"]) as results:
-            launch(kernel, jobs * splits, **results, done=done[chunk], **from_row(start, inputs), **union, **options)
+            launch(fused_tile_kernel, jobs * splits, **results, done=done[chunk], **from_row(start, inputs), **union,
+                   **options)
 
 
 def row_path(

@@ -1,4 +1,4 @@
-"""What the row path's two kernels share: a row's slots, its scores and its result."""
+"""A row's slots, its scores and its result, on Ascend's row path."""
 
 import triton
 import triton.language as tl
