@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import msgspec
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
@@ -40,9 +41,9 @@ class DryRun(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if not (op.is_view or op._schema.is_mutable):
-            self.hold(result.nbytes)
-            weakref.finalize(result, self.hold, -result.nbytes)
+        for new in () if op.is_view or op._schema.is_mutable else tree_leaves(result):
+            self.hold(new.nbytes)
+            weakref.finalize(new, self.hold, -new.nbytes)
         self.ops += [op] * (not op.is_view and "empty" not in str(op))
         return result
 

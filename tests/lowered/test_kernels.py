@@ -113,7 +113,18 @@ def spare_core(monkeypatch):
     tests show that whatever it reads, it stores nothing, stays inside every tensor and keeps to the flags.
     """
     load, noise = ScheduleCore.load, np.random.default_rng(0)
-    state = "states", "kept_grades", "kept_indices", "references", "sums", "acc", "acc_stats", "totals"
+    state = (
+        "states",
+        "kept_grades",
+        "kept_indices",
+        "references",
+        "sums",
+        "acc",
+        "acc_stats",
+        "totals",
+        "excesses",
+        "squares",
+    )
 
     def racing_load(core, source, buffer, text):
         if core.name != "vector1" or source.name not in state:

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from tests.support import Runner, batch, change, every_other, indices, tensors
-from triton_qsa import block_sparse_attention, merge_attention, sparse_attention
+from triton_qsa import block_sparse_attention, merge_attention, packed_sparse_attention, sparse_attention
 from triton_qsa.backends.torch import TorchConfig
 from triton_qsa.core.attention.reference import expand_blocks
 from triton_qsa.core.backward import reference
+from triton_qsa.kernels.common import launcher
 
 
 def blocks(train, b, **options):
@@ -59,6 +60,31 @@ def test_scores_too_large_for_the_lse(train):
     q[:, :, 0], k[:, :, 0] = 2.0**30, 1
     q[:, :, 1:] = 0
     slots(train, q, k, v, torch.arange(16).repeat(2, 1), path="row")
+
+
+@pytest.mark.parametrize(("kind", "runs"), [("means", 1), ("a sink", 2)])
+def test_the_rounding_of_the_saved_output_does_no_harm(train, kind, runs):
+    """With deltas from that output alone, dq is off by 0.03 in both, and dk as much with the sink."""
+    q, k, v = tensors(8, 768)
+    if kind == "means":
+        k, v = k + torch.randn_like(k[0]), v + torch.randn_like(v[0])
+    else:
+        q[:, :, 0], k[:, :, 0], k[301, :, 0] = 8, 0, 10
+    launches, real = [], launcher.run
+    with launcher.launching_with(lambda kernel, *rest: launches.append(kernel.fn.__name__) or real(kernel, *rest)):
+        slots(train, q, k, v, torch.arange(768).repeat(8, 1), path="tile")
+    assert launches.count("delta_kernel") == (runs if train.backend == "triton" else 0)
+
+
+@pytest.mark.no_kernel
+def test_what_needs_a_sync_stays_out_of_a_graph(monkeypatch):
+    leaves = [x.requires_grad_() for x in tensors(2, 2)]
+    out = sparse_attention(*leaves, indices([[0], [1]]), backend="triton")
+    monkeypatch.setattr("triton_qsa.core.machine.capturing", lambda _: True)
+    with pytest.raises(RuntimeError, match="a graph is being captured, and judging"):
+        out.sum().backward()
+    with pytest.raises(RuntimeError, match="a graph can't capture packed_sparse_attention"):
+        packed_sparse_attention(*leaves, indices([[0], [0]]), torch.tensor([0, 2]))
 
 
 def test_a_call_that_no_tile_can_serve(train):

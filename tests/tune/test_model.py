@@ -43,10 +43,10 @@ def test_models_each_window_of_a_file(window):
 
 
 @pytest.mark.sweep
-def test_the_backward_pass_has_five_products_for_the_forward_passes_two(window, tmp_path):
+def test_the_backward_pass_has_six_products_for_the_forward_passes_two(window, tmp_path):
     forward, backward = model(tmp_path, *BLOCK_OP, "--backward", "--selections", window[0] / "own.npz")
     assert (backward["op"], backward["tile_share"], backward["launches"]) == (f"{forward['op']}_backward", 1, 3)
-    assert backward["pipes"]["backward cube M"] == pytest.approx(5 * (5 * 1024 + 64) / 1500)
+    assert backward["pipes"]["backward cube M"] == pytest.approx(5 * (6 * 1024 + 64) / 1500)
 
 
 def test_the_counts_are_of_the_whole_call(window):

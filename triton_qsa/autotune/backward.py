@@ -43,6 +43,8 @@ class Backward(Attention):
         return BackwardInputs(self.batch(trial, device))
 
     def call(self, trial: Trial, inputs: Any, backend: str, return_lse: bool) -> Call:
+        if trial.name == "pack":
+            inputs.check_packed_forward(backend)
         call: Call = inputs.call(backend, blocks=trial.selection == "blocks")
         return call
 

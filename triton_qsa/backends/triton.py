@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -13,15 +13,12 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from triton_qsa.backends import triton_cache
+from triton_qsa.backends import triton_backward, triton_cache
 from triton_qsa.backends.backend import Backend
-from triton_qsa.backends.torch.backward import add_rows
-from triton_qsa.backends.torch.chunks import TorchConfig
 from triton_qsa.core import machine
 from triton_qsa.core.attention.arguments import AttentionCall
 from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.attention.op import ATTENTION
-from triton_qsa.core.attention.reference import LSE_ATOL
 from triton_qsa.core.backward.arguments import BackwardCall, Gradients
 from triton_qsa.core.backward.op import BACKWARD
 from triton_qsa.core.config import KernelConfig
@@ -42,6 +39,8 @@ _recording: ContextVar[list[Tensor] | None] = ContextVar("recording", default=No
 def _limits(case: Case) -> str | None:
     if case.shape.dim not in DIMS:
         return f"the head dimension is {case.shape.dim}, and the kernels take {DIMS}"
+    if case.shape.op == BACKWARD and case.capturing:
+        return "a graph is being captured, and judging the kernels' gradients needs a sync with the host"
     if isinstance(case, IndexerCase) and (reason := _indexer_limits(case)):
         return reason
     if case.device.type == "npu" and (reason := _unknown_soc(case.device)):
@@ -102,22 +101,8 @@ def attend(call: AttentionCall, config: TileConfig) -> tuple[Tensor, Tensor]:
 
 
 def differentiate(call: BackwardCall, config: TileConfig) -> Gradients:
-    """The kernels serve tiles. This pass's row path is torch's, which takes a sync to find the rows that are left.
-
-    All the rows take it if the tiles' atomic adds must not come in any order, or if their results can't be trusted.
-    """
-    gradients, tiled = None, torch.zeros(len(call.out), dtype=torch.bool, device=call.out.device)
-    if not torch.are_deterministic_algorithms_enabled():
-        gradients, totals = _kernels("backward.launch").differentiate(call, _forced.get() or config)
-        whole = ((totals - 1).abs() < LSE_ATOL).all(1)
-        # A weight of zero lets NaN pass from one row of a tile to the others, and then dq shows it.
-        if (whole | (totals == 0).all(1)).all() & torch.stack(gradients.dq.aminmax()).isfinite().all():
-            tiled = whole
-        else:
-            gradients = None
-    gradients = gradients or Gradients.zeros(call.forward)
-    if len(left := (~tiled & (call.lse != -torch.inf).any(1)).nonzero()[:, 0]):
-        add_rows(gradients, call, left, TorchConfig())
+    kernels = partial(_kernels("backward.launch").differentiate, call, _forced.get() or config)
+    gradients, tiled = triton_backward.differentiate(call, kernels)
     if (calls := _recording.get()) is not None:
         calls.append(tiled[:, None].int().expand(-1, call.forward.k_cache.shape[2]))
     return gradients

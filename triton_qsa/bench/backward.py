@@ -11,7 +11,7 @@ from triton_qsa.bench.attention import random_batch
 from triton_qsa.bench.inputs import Call, Inputs, Suite, UnsuitedError
 from triton_qsa.bench.workloads import Batch, as_pack, scatter
 from triton_qsa.core.attention.arguments import Blocks, Documents
-from triton_qsa.core.attention.reference import relative_l2
+from triton_qsa.core.attention.reference import MAX_RELATIVE_L2, relative_l2
 from triton_qsa.core.backward import reference
 from triton_qsa.core.op import Shape
 from triton_qsa.core.sizes import BLOCK_SIZE
@@ -44,6 +44,12 @@ class BackwardInputs(Inputs):
             raise UnsuitedError("it takes blocks, and these are single slots")
         selection = self._blocks if blocks else ([self._slots], None)
         return partial(compute.differentiate, *self._qkv, self._results, *selection, None, backend)
+
+    def check_packed_forward(self, backend: str) -> None:
+        """No trial of the forward pass has a pack, as only those who train need one."""
+        out, _ = compute.attend_pack(*self._qkv, *self._blocks[0], None, backend, False, False, False)
+        if not relative_l2(out, self._results[0].cpu().double()) < MAX_RELATIVE_L2:
+            raise RuntimeError("the output of packed_sparse_attention differs from the torch backend's")
 
     def error(self, result: Sequence[Tensor]) -> float:
         return relative_l2(result[0][self.sampled_rows], self._expected[0])

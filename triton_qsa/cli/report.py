@@ -98,7 +98,8 @@ def run(options: Namespace) -> int:
         write, seconds = partial(_write, report, model), 60 * options.minutes
         passed = _step(write, seconds, "info", *own)
         full = ("--full",) if _may_have_accelerator(seconds) else ()
-        steps = [("check", *full, *shapes), ("probe",), *(("bench", *shapes, "--workload", name) for name in WORKLOADS)]
+        workloads = *WORKLOADS, *["pack-8k"] * options.backward
+        steps = [("check", *full, *shapes), ("probe",), *(("bench", *shapes, "--workload", name) for name in workloads)]
         passes = [passed, *(_step(write, seconds, *step) for step in steps)]
         write(f"{sum(passes)} of the {len(passes)} steps passed.")
     print(f"The report is {options.file}. Nothing has been sent anywhere.")

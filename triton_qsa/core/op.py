@@ -1,6 +1,6 @@
 """How an op describes itself to the layers above. Importing a description needs no torch.
 
-An *op* is attention or the indexer. Each has a folder here, with its description, its arguments, its configuration and
+An *op* is attention, its backward pass or the indexer. Each has a folder here, with its description, its arguments and
 its reference. A *form* is one of an op's public functions.
 """
 

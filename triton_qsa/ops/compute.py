@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from triton_qsa.backends import BACKENDS
+from triton_qsa.core import machine
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, Documents, TokenSlots, describe, new_result
 from triton_qsa.core.attention.op import ATTENTION
 from triton_qsa.core.backward.arguments import BackwardCall, Gradients
@@ -115,6 +116,8 @@ def _blocks(indices: Tensor, page_table: Tensor, request_ids: Tensor, positions:
 
 
 def _documents(block_indices: Tensor, cu_seqlens: Tensor) -> Documents:
+    if machine.capturing(block_indices.device):
+        raise RuntimeError("a graph can't capture packed_sparse_attention, as it reads cu_seqlens on the host")
     bounds = cu_seqlens.cpu()
     checks.check_bounds(bounds.tolist(), len(block_indices))
     return Documents.of(_some_column(block_indices), bounds)

@@ -30,9 +30,10 @@ def _backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor | None, .
     return *attention_backward(q, k, v, [out, lse, *upstream], selected, *ctx.options), *[None] * ctx.others
 
 
-def _define(name: str, schema: str, kernel: str, fake: str) -> Any:
+def _define(name: str, schema: str, kernel: str, fake: str, syncs: bool = False) -> Any:
     """`kernel` and `fake` name functions of `compute`."""
-    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    tags = ["pt2_compliant_tag", *["cudagraph_unsafe"] * syncs]  # Torch 2.7 lacks the second.
+    _library.define(name + schema, tags=[getattr(torch.Tag, tag) for tag in tags if hasattr(torch.Tag, tag)])
     _library.impl(name, _lazy(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"triton_qsa::{name}", _lazy(fake), lib=_library)
     if name.endswith("attention"):
@@ -62,6 +63,8 @@ sparse_attention = _define("sparse_attention", _ATTENTION.format(_SLOTS), "atten
 block_sparse_attention = _define(
     "block_sparse_attention", _ATTENTION.format(_BLOCKS), "attend_blocks", "fake_attention"
 )
-packed_sparse_attention = _define("packed_sparse_attention", _ATTENTION.format(_PACK), "attend_pack", "fake_attention")
-attention_backward = _define("attention_backward", _BACKWARD, "differentiate", "fake_gradients")
+packed_sparse_attention = _define(
+    "packed_sparse_attention", _ATTENTION.format(_PACK), "attend_pack", "fake_attention", syncs=True
+)
+attention_backward = _define("attention_backward", _BACKWARD, "differentiate", "fake_gradients", syncs=True)
 select_blocks = _define("select_blocks", _SELECTION, "select", "fake_selection")

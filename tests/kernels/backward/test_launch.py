@@ -18,7 +18,7 @@ from triton_qsa.kernels.backward.launch import differentiate
 def test_the_workspace_is_128_mib_at_most_beside_the_sums(monkeypatch, heads, rows, top_k, device_type, cores):
     call, dry = BackwardCall.of_zeros(empty_call("blocks", rows, heads, top_k)), DryRun(monkeypatch, cores)
     with dry:
-        gradients, _ = differentiate(call, BackwardShape(*heads).default_config(device_type))
+        gradients, *_ = differentiate(call, BackwardShape(*heads).default_config(device_type))
     assert 2**20 < dry.peak - sum(x.nbytes for x in gradients) <= 128 * 2**20
 
 

@@ -23,7 +23,7 @@ def add_rows(gradients: Gradients, call: BackwardCall, chosen: Tensor, config: T
     q, grad, grad_lse, dq = (
         x.unflatten(1, (kv_heads, -1)) for x in (forward.q, call.grad, call.grad_lse[..., None], gradients.dq)
     )
-    dk, dv = gradients.sums.flatten(0, 1).unbind(1)
+    sums = gradients.sums.flatten(0, 2)  # A device may copy the whole of a strided tensor that is added to.
     head_starts = torch.arange(kv_heads, device=q.device)[:, None] * room
     step, parts, columns = chunking(forward, config.chunk_elements // 2)
     for rows in chosen.split(step):
@@ -44,7 +44,7 @@ def add_rows(gradients: Gradients, call: BackwardCall, chosen: Tensor, config: T
                     dscores.masked_fill_(padding[:, :, None], 0)
                     total += dscores @ dense_float(k.masked_fill_(padding[..., None], 0))
                     outside = padding | (piece[:, None] >= forward.pool_slots)
-                    targets = (head_starts[kv] + torch.where(outside, room - 1, piece[:, None])).flatten()
-                    dk.index_add_(0, targets, (dscores.mT @ queries).flatten(0, 2))
-                    dv.index_add_(0, targets, (weights.mT @ upstream).flatten(0, 2))
+                    targets = 2 * (head_starts[kv] + torch.where(outside, room - 1, piece[:, None])).flatten()
+                    sums.index_add_(0, targets, (dscores.mT @ queries).flatten(0, 2))
+                    sums.index_add_(0, targets + 1, (weights.mT @ upstream).flatten(0, 2))
             dq[rows, kv, own] = total.mul_(forward.scale).to(dq.dtype)

@@ -27,12 +27,17 @@ def selection_of(call: AttentionCall) -> Arguments:
                       positions=_dense_rows(selection.positions),
                       requests=table.shape[0], table_width=table.shape[1], table_stride=table.stride(0))
     return dict(paging, indices=indices, width=indices.shape[1], index_stride=indices.stride(0),
-                pool_slots=call.pool_slots * (DOCUMENT_PAGE if isinstance(selection, Documents) else 1))
+                pool_slots=call.pool_slots * (1 - slot_gap(call)))
 
 
 def _strides(x: Tensor) -> list[int]:
     """A stride that is never stepped is 0, so that its value compiles nothing new."""
     return [stride if size > 1 else 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
+
+
+def slot_gap(call: AttentionCall) -> int:
+    """The slots between one page's end and the next one's start. It is negative for a pack, whose pages overlap."""
+    return 1 - DOCUMENT_PAGE if isinstance(call.selection, Documents) else 0
 
 
 def inputs_of(call: AttentionCall) -> Arguments:
@@ -45,8 +50,8 @@ def inputs_of(call: AttentionCall) -> Arguments:
     if page_size == 1:
         k_slot, v_slot = k_page, v_page
     k_gap, v_gap = page_gap(call.k_cache), page_gap(call.v_cache)
-    if isinstance(call.selection, Documents):
-        page_size, k_gap, v_gap = DOCUMENT_PAGE, (1 - DOCUMENT_PAGE) * k_slot, (1 - DOCUMENT_PAGE) * v_slot
+    if gap := slot_gap(call):
+        page_size, k_gap, v_gap = DOCUMENT_PAGE, gap * k_slot, gap * v_slot
     return dict(
         q=q, k_cache=call.k_cache, v_cache=call.v_cache, scale=call.scale, group=q_heads // kv_heads, kv_heads=kv_heads,
         q_row_stride=q_row, q_head_stride=q_head, page_size=page_size, DIM=dim,

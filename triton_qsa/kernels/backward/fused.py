@@ -8,10 +8,10 @@ from triton_qsa.kernels.backward.derivative import NO_WEIGHT, differentiate_soft
 from triton_qsa.kernels.common.indexing import BLOCK_SIZE, slot_offsets, strided
 
 
-@triton.jit(do_not_specialize=["lses", "deltas", "totals", "rows", "tile_rows", "group", "kv_heads", "page_size",
-                               "sum_slots", "sum_page_gap"])
+@triton.jit(do_not_specialize=["lses", "deltas", "totals", "excesses", "squares", "rows", "tile_rows", "group",
+                               "kv_heads", "page_size", "sum_slots", "sum_page_gap"])
 def fused_backward_kernel(
-    dq: tl.tensor, dk_dv: tl.tensor, totals: tl.tensor,
+    dq: tl.tensor, dk_dv: tl.tensor, totals: tl.tensor, excesses: tl.tensor, squares: tl.tensor,
     grad: tl.tensor, lses: tl.tensor, deltas: tl.tensor, q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
     entries: tl.tensor, members: tl.tensor, lengths: tl.tensor,
     scale: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, group: tl.tensor, kv_heads: tl.tensor,
@@ -34,7 +34,9 @@ def fused_backward_kernel(
     values = v_cache + kv_head * v_head_stride + strided(DIM, v_dim_stride)[None, :]
     query_bit = tl.where(used, 1 << tl.minimum(query, 31), 0)
 
-    acc, total = tl.zeros([ROWS, DIM], tl.float32), tl.zeros([ROWS], tl.float32)
+    acc, mean_key = tl.zeros([ROWS, DIM], tl.float32), tl.zeros([ROWS, DIM], tl.float32)
+    total, square = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
+    excess = tl.load(excesses + line, used, 0.0)
     for step in range(steps):
         at = start + step * STEP_BLOCKS
         slots = token_slots(tl.load(entries + at + token // BLOCK_SIZE), token)
@@ -42,13 +44,16 @@ def fused_backward_kernel(
         v = tl.load(values + slot_offsets(slots, page_size, v_page_gap, v_slot_stride)[:, None])
         selectors = token_members(entries + at, members + at, token)
         scores = tl.where((selectors[None, :] & query_bit[:, None]) != 0, tl.dot(queries, tl.trans(k)), float("-inf"))
-        weights, dscores = differentiate_softmax(scores, tl.dot(upstream, tl.trans(v)), lse, delta, scale)
-        total += tl.sum(weights, 1)
+        weights, dscores, more, more_excess, more_square = differentiate_softmax(
+            scores, tl.dot(upstream, tl.trans(v)), lse, delta, scale)
+        total, excess, square = total + more, excess + more_excess, square + more_square
         weights, dscores = weights.to(k.dtype), dscores.to(k.dtype)
-        acc = tl.dot(dscores, k, acc)
+        acc, mean_key = tl.dot(dscores, k, acc), tl.dot(weights, k, mean_key)
         dk = dk_dv + ((kv_head * sum_slots + slot_offsets(slots, page_size, sum_page_gap, 1)) * 2 * DIM)[:, None] + d
         tl.atomic_add(dk, tl.dot(tl.trans(dscores), queries), selectors[:, None] != 0, sem="relaxed")
         tl.atomic_add(dk + DIM, tl.dot(tl.trans(weights), upstream), selectors[:, None] != 0, sem="relaxed")
 
-    tl.store(dq + own, (acc * scale).to(dq.dtype.element_ty), used[:, None])
+    tl.store(dq + own, ((acc - mean_key * excess[:, None]) * scale).to(dq.dtype.element_ty), used[:, None])
     tl.store(totals + line, total, used)
+    tl.store(excesses + line, excess, used)
+    tl.store(squares + line, square, used)

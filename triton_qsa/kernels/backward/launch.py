@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from triton_qsa.core.attention.arguments import AttentionCall, Documents
+from triton_qsa.core.attention.arguments import AttentionCall
 from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.backward.arguments import BackwardCall, Gradients
-from triton_qsa.core.sizes import DOCUMENT_PAGE
 from triton_qsa.kernels.attention import staged
-from triton_qsa.kernels.attention.arguments import Arguments, from_row, inputs_of, selection_of
+from triton_qsa.kernels.attention.arguments import Arguments, from_row, inputs_of, selection_of, slot_gap
 from triton_qsa.kernels.attention.gpu import launch as gpu
 from triton_qsa.kernels.attention.launch import may_tile
 from triton_qsa.kernels.backward.deltas import LINES, delta_kernel
@@ -23,6 +22,7 @@ from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.launcher import launch
 from triton_qsa.kernels.common.workspace import allocate
 
+STATISTICS = "lses", "deltas", "totals", "excesses", "squares"  # What the kernels have for each head of each row.
 Chunks = Iterator[tuple[int, Any, int, Arguments]]  # Each one's first row, kernel, programs and own arguments.
 
 
@@ -38,34 +38,49 @@ def _fused(call: AttentionCall, config: TileConfig, page_size: int, done: Tensor
         yield start, fused_backward_kernel, programs, plan | {"num_warps": 8, "num_stages": 1}
 
 
-def differentiate(call: BackwardCall, config: TileConfig) -> tuple[Gradients, Tensor]:
-    """The gradients of the rows that tiles can serve, and the sums of their heads' weights. The others' sums are 0."""
-    forward, config = call.forward, config.safe_on_3_2() if target.LINE_3_2 else config
-    gradients, totals = Gradients.zeros(forward), call.lse.new_zeros(call.lse.shape)
-    if not may_tile(forward, config):
-        return gradients, totals
+class Tiled(NamedTuple):
+    """The gradients of the rows that tiles can serve, and what is needed to judge them."""
 
-    inputs = inputs_of(forward)
-    kv_heads, page_gap = inputs["kv_heads"], 1 - DOCUMENT_PAGE if isinstance(forward.selection, Documents) else 0
-    sums = dict(dk_dv=gradients.sums, sum_slots=gradients.sums.shape[1], sum_page_gap=page_gap)
-    done = totals.new_empty((len(totals), kv_heads), dtype=torch.int32)  # The plan writes it.
-    with target.launching_on(totals.device):
+    gradients: Gradients
+    totals: Tensor  # [2, rows], the least and the largest of a row's sums of weights. They are 0 for a row left out.
+    excesses: Tensor  # [rows, q_heads]. dq has been corrected for them, and dk has not.
+    dk_errors: Tensor  # [rows], the squared size of what a row's excesses added to dk, before its scale.
+
+
+def differentiate(call: BackwardCall, config: TileConfig, known_excesses: Tensor | None = None) -> Tiled:
+    """With the excesses of an earlier run, the deltas are exact."""
+    forward, config = call.forward, config.safe_on_3_2() if target.LINE_3_2 else config
+    (rows, q_heads), new = call.lse.shape, call.lse.new_zeros
+    result = Tiled(Gradients.zeros(forward), new(2, rows), new(rows, q_heads), new(rows))
+    if not may_tile(forward, config):
+        return result
+
+    inputs, (dq, sums) = inputs_of(forward), result.gradients
+    kv_heads = inputs["kv_heads"]
+    shared = dict(dk_dv=sums, sum_slots=sums.shape[1], sum_page_gap=slot_gap(forward))
+    done = sums.new_empty((rows, kv_heads), dtype=torch.int32)  # The plan writes it.
+    with target.launching_on(dq.device):
         chunks = (_staged if config.staged else _fused)(forward, config, inputs["page_size"], done)
         for start, kernel, programs, own in chunks:
-            rows = slice(start, start + own["rows"])
-            grad = call.grad[rows].contiguous()
-            by_head = _statistics(call, rows, grad).unflatten(2, (kv_heads, -1)).transpose(1, 2).contiguous()
-            launch(kernel, programs, **from_row(start, inputs), **own | config.options, **sums, dq=gradients.dq[rows],
-                   grad=grad, lses=by_head[0], deltas=by_head[1], totals=by_head[2])
-            totals[rows] = by_head[2].transpose(0, 1).flatten(1)
-    return gradients, totals
+            chunk = slice(start, start + own["rows"])
+            grad = call.grad[chunk].contiguous()
+            by_head = _statistics(call, chunk, grad, known_excesses).unflatten(2, (kv_heads, -1)).transpose(1, 2)
+            by_head = by_head.contiguous()
+            launch(kernel, programs, **from_row(start, inputs), **own | config.options, **shared, dq=dq[chunk],
+                   grad=grad, **dict(zip(STATISTICS, by_head, strict=True)))
+            totals, excesses, squares = by_head[2:].transpose(1, 2).flatten(2)
+            result.totals[:, chunk], result.excesses[chunk] = torch.stack(totals.aminmax(dim=1)), excesses
+            result.dk_errors[chunk] = ((excesses * forward.q[chunk].norm(dim=2)).square() * squares).sum(1)
+    return result
 
 
-def _statistics(call: BackwardCall, rows: slice, grad: Tensor) -> Tensor:
-    """[3, rows, q_heads]: the LSEs, the deltas, and zeros. The LSE's own gradient only shifts the delta."""
+def _statistics(call: BackwardCall, rows: slice, grad: Tensor, known_excesses: Tensor | None) -> Tensor:
+    """Each of STATISTICS, as [rows, q_heads]. The gradients of a head's scores should sum to that of its LSE."""
     lse = call.lse[rows]
-    deltas, empty = lse.new_empty(lse.shape), lse == -torch.inf
+    deltas, empty, zeros = lse.new_empty(lse.shape), lse == -torch.inf, torch.zeros_like(lse)
     programs = min(target.cores(lse.device) * target.VECTOR_PROGRAMS_PER_CORE, ceil(lse.numel() / LINES.value))
     launch(delta_kernel, programs, deltas=deltas, out=call.out[rows], grad=grad, lines=lse.numel(), DIM=grad.shape[2])
-    deltas = (deltas - call.grad_lse[rows]).masked_fill(empty, 0)
-    return torch.stack([lse.masked_fill(empty, NO_WEIGHT.value), deltas, torch.zeros_like(deltas)])
+    if known_excesses is not None:
+        deltas += known_excesses[rows]
+    excesses = -call.grad_lse[rows].masked_fill(empty, 0)
+    return torch.stack([lse.masked_fill(empty, NO_WEIGHT.value), deltas + excesses, zeros, excesses, zeros])

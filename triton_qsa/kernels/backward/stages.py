@@ -14,14 +14,14 @@ from triton_qsa.kernels.common.target import VECTOR_CORES, piece, vector_core
 def weigh(
     weights: tl.tensor, dscores: tl.tensor, scores: tl.tensor, dweights: tl.tensor,
     lse: tl.tensor, delta: tl.tensor, tokens: tl.tensor, scale: tl.tensor, SEGMENT: tl.constexpr,
-) -> tl.tensor:
-    """Vector. Stores some rows' weights and their scores' gradients, and returns the sums of the weights."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Vector. Stores some rows' weights and their scores' gradients, and returns the rows' three sums."""
     at, listed = grid(lse.shape[0], SEGMENT, SEGMENT), tl.arange(0, SEGMENT)[None, :] < tokens
-    own, gradients = differentiate_softmax(
+    own, gradients, total, excess, squares = differentiate_softmax(
         tl.load(scores + at, listed, float("-inf")), tl.load(dweights + at, listed, 0.0), lse, delta, scale)
     tl.store(weights + at, own.to(weights.dtype.element_ty))
     tl.store(dscores + at, gradients.to(dscores.dtype.element_ty))
-    return tl.sum(own, 1)
+    return total, excess, squares
 
 
 @triton.jit
@@ -63,15 +63,21 @@ def scatter_step(sums: tl.tensor, shares: tl.tensor, firsts: tl.tensor, token: t
 
 @triton.jit
 def store_dq(
-    dq: tl.tensor, acc: tl.tensor, queries: tl.tensor, group: tl.tensor, kv_heads: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr,
+    dq: tl.tensor, acc: tl.tensor, excesses: tl.tensor, queries: tl.tensor, group: tl.tensor, kv_heads: tl.tensor,
+    scale: tl.tensor, ROWS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
 ) -> None:
-    """Vector. Unpacks a tile's sums into one KV head's query heads."""
-    QUERIES: tl.constexpr = 32 // HEADS
+    """Vector. Unpacks a tile's dq, less what its heads' excesses added. `acc` has dscores K, and then weights K."""
+    SIZE: tl.constexpr = 16  # Rows at a time.
+    QUERIES: tl.constexpr = SIZE // HEADS
+    excess = tl.load(excesses + tl.arange(0, ROWS), tl.arange(0, ROWS) < queries * group, 0.0)
+    own_query = ((tl.arange(0, SIZE).to(tl.float32) + 0.5) * (1.0 / HEADS)).to(tl.int32)
     for query in range(vector_core() * QUERIES, queries, VECTOR_CORES * QUERIES):
         for head in range(0, group, HEADS):
-            used = within(queries - query, group - head, QUERIES, HEADS)
-            source, target = acc + (query * group + head) * DIM, dq + (query * kv_heads * group + head) * DIM
-            values = tl.load(by_query(source, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0) * scale
-            tl.store(by_query(target, kv_heads * group * DIM, DIM, QUERIES, HEADS, DIM),
-                     values.to(dq.dtype.element_ty), used)
+            used, row = within(queries - query, group - head, QUERIES, HEADS), query * group + head
+            sums = tl.load(by_query(acc + row * DIM, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0)
+            means = tl.load(by_query(acc + (ROWS + row) * DIM, group * DIM, DIM, QUERIES, HEADS, DIM), used, 0.0)
+            own = tl.gather(excess, tl.minimum(tl.arange(0, SIZE) + own_query * (group - HEADS) + row, ROWS - 1), 0)
+            values = (tl.reshape(sums, [SIZE, DIM]) - tl.reshape(means, [SIZE, DIM]) * own[:, None]) * scale
+            target = by_query(dq + (query * kv_heads * group + head) * DIM, kv_heads * group * DIM, DIM,
+                              QUERIES, HEADS, DIM)
+            tl.store(target, tl.reshape(values.to(dq.dtype.element_ty), [QUERIES, HEADS, DIM]), used)

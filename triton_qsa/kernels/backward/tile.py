@@ -22,7 +22,7 @@ from triton_qsa.kernels.common.indexing import BLOCK_SIZE, grid, pages_of
 from triton_qsa.kernels.common.target import CUBE_ADDS, VECTOR_CORES, fence, rendezvous, vector_core
 from triton_qsa.kernels.common.workspace import Buffer
 
-ACCS = tl.constexpr(2 if CUBE_ADDS else 4)  # For two jobs' dq, and two for `add_product`.
+ACCS = tl.constexpr(2 if CUBE_ADDS else 4)  # For two jobs, and two for `add_product`.
 
 
 def _workspace(programs: int, rows: int, lanes: int, segment: int, dim: int, dtype: torch.dtype) -> tuple[Buffer, ...]:
@@ -36,25 +36,24 @@ def _workspace(programs: int, rows: int, lanes: int, segment: int, dim: int, dty
         Buffer("bias", (programs, 2, lanes, segment), torch.bfloat16),
         Buffer("scores", (programs, 2, rows, segment), torch.float32),
         Buffer("dweights", (programs, 2, rows, segment), torch.float32),
-        Buffer("weights", (programs, 2, rows, segment), dtype),
-        Buffer("dscores", (programs, 2, rows, segment), dtype),
+        Buffer("factors", (programs, 2, 2, rows, segment), dtype),  # The scores' gradients, and then the weights.
         Buffer("shares", (programs, 2, segment, 2, dim), torch.bfloat16),  # FP16 would have too little range.
-        Buffer("acc", (programs, ACCS.value, rows, dim), torch.float32),
+        Buffer("acc", (programs, ACCS.value, 2, rows, dim), torch.float32),  # As `store_dq` reads it.
     )
 
 
-PIPELINE = Pipeline(_workspace, 102 * 2**20, may_split=False)
+PIPELINE = Pipeline(_workspace, 103 * 2**20, may_split=False)
 
 
-@triton.jit(do_not_specialize=["lses", "deltas", "totals", "rows", "tile_rows", "group", "kv_heads", "segments",
-                               "page_size", "sum_slots", "sum_page_gap"])
+@triton.jit(do_not_specialize=["lses", "deltas", "totals", "excesses", "squares", "rows", "tile_rows", "group",
+                               "kv_heads", "segments", "page_size", "sum_slots", "sum_page_gap"])
 def backward_kernel(
-    dq: tl.tensor, dk_dv: tl.tensor, totals: tl.tensor,
+    dq: tl.tensor, dk_dv: tl.tensor, totals: tl.tensor, excesses: tl.tensor, squares: tl.tensor,
     grad: tl.tensor, lses: tl.tensor, deltas: tl.tensor, q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor,
     entries: tl.tensor, members: tl.tensor, lengths: tl.tensor, paged: tl.tensor,
     packed_q: tl.tensor, packed_grad: tl.tensor, packed_k: tl.tensor, packed_v: tl.tensor,
-    one_hot: tl.tensor, bias: tl.tensor, scores: tl.tensor, dweights: tl.tensor, weights: tl.tensor,
-    dscores: tl.tensor, shares: tl.tensor, acc: tl.tensor,
+    one_hot: tl.tensor, bias: tl.tensor, scores: tl.tensor, dweights: tl.tensor,
+    factors: tl.tensor, shares: tl.tensor, acc: tl.tensor,
     scale: tl.tensor, rows: tl.tensor, tile_rows: tl.tensor, group: tl.tensor, kv_heads: tl.tensor,
     segments: tl.tensor, sum_slots: tl.tensor, sum_page_gap: tl.tensor,
     q_row_stride: tl.tensor, q_head_stride: tl.tensor, page_size: tl.tensor,
@@ -70,8 +69,9 @@ def backward_kernel(
         cube                   Q K^T, dO V^T             dq += dscores K, and
                                                          the shares of dk, dv
 
-    dk_dv                 [kv_heads, sum_slots, 2, DIM], in fp32. All the programs add to it.
-    lses, deltas, totals  [kv_heads, rows * group]. Each row's weights are added to `totals`.
+    dk_dv                      [kv_heads, sum_slots, 2, DIM], in fp32. All the programs add to it.
+    lses, deltas               [kv_heads, rows * group]
+    totals, excesses, squares  The same. The three sums of `differentiate_softmax` are added to them.
     """
     ENTRIES: tl.constexpr = SEGMENT // BLOCK_SIZE
     OWN: tl.constexpr = ROWS // VECTOR_CORES
@@ -83,7 +83,7 @@ def backward_kernel(
     packed_q += program * 4 * ROWS * DIM
     packed_grad += program * 4 * ROWS * DIM
     packed_k += program * 4 * SEGMENT * DIM
-    acc += program * ACCS * ROWS * DIM
+    acc += program * ACCS * 2 * ROWS * DIM
     query_bits = 1 << tl.minimum(tl.arange(0, LANES), 30)
     mark_queries(one_hot, group, ROWS, LANES)
 
@@ -100,20 +100,21 @@ def backward_kernel(
             if beat >= 0:  # Always true, for the reason that `tile_kernel` gives.
                 head, at, tokens, _tails, in_place = locate(
                     to_share, lengths, paged, tile_rows, kv_heads, segments, SEGMENT)
-                own_dscores, own_weights = dscores + old * ROWS * SEGMENT, weights + old * ROWS * SEGMENT
+                own_dscores, own_weights = factors + old * 2 * ROWS * SEGMENT, factors + (old * 2 + 1) * ROWS * SEGMENT
                 queries, upstream = packed_q + share_turn % 4 * ROWS * DIM, packed_grad + share_turn % 4 * ROWS * DIM
                 slot, adds = share_turn % 2, to_share % segments > 0
                 if not CUBE_ADDS:
                     slot, adds = tl.where(adds, 2 + beat % 2, slot), beat < 0
                 for ADDS in tl.static_range(2 if CUBE_ADDS else 1):
                     if (tokens > 0) & (adds == (ADDS == 1)):
-                        if in_place:
-                            pv(acc + slot * ROWS * DIM, own_dscores, tokens, k_cache + head * k_head_stride,
-                               entries + at, page_size, k_page_gap, k_slot_stride, k_dim_stride,
-                               ADDS, ROWS, SEGMENT, DIM)
-                        else:
-                            pv(acc + slot * ROWS * DIM, own_dscores, tokens, packed_k + (beat + 1) % 4 * SEGMENT * DIM,
-                               None, 0, 0, 0, 0, ADDS, ROWS, SEGMENT, DIM)
+                        for which in range(2):
+                            result, factor = acc + (slot * 2 + which) * ROWS * DIM, own_dscores + which * ROWS * SEGMENT
+                            if in_place:
+                                pv(result, factor, tokens, k_cache + head * k_head_stride, entries + at,
+                                   page_size, k_page_gap, k_slot_stride, k_dim_stride, ADDS, ROWS, SEGMENT, DIM)
+                            else:
+                                pv(result, factor, tokens, packed_k + (beat + 1) % 4 * SEGMENT * DIM,
+                                   None, 0, 0, 0, 0, ADDS, ROWS, SEGMENT, DIM)
                 if CUBE_ADDS:
                     if (tokens > 0) & in_place:
                         share_out(dk_dv + head * sum_slots * 2 * DIM, own_dscores, queries, tokens,
@@ -159,6 +160,8 @@ def backward_kernel(
                 lse = tl.load(lses + line + tl.arange(0, OWN), tl.arange(0, OWN) < lines, NO_WEIGHT)
                 delta = tl.load(deltas + line + tl.arange(0, OWN), tl.arange(0, OWN) < lines, 0.0)
                 total = tl.load(totals + line + tl.arange(0, OWN), tl.arange(0, OWN) < lines, 0.0)
+                excess = tl.load(excesses + line + tl.arange(0, OWN), tl.arange(0, OWN) < lines, 0.0)
+                square = tl.load(squares + line + tl.arange(0, OWN), tl.arange(0, OWN) < lines, 0.0)
 
                 sum_head, at, sum_tokens, _tails, added = locate(
                     to_scatter, lengths, paged, tile_rows, kv_heads, segments, SEGMENT)
@@ -177,12 +180,15 @@ def backward_kernel(
                         if weigh_tokens > 0:
                             first = (lap * 2 + half) * PART
                             row, part = vector_core() * OWN + first, first + tl.arange(0, PART)
-                            more = weigh(
-                                weights + (new * ROWS + row) * SEGMENT, dscores + (new * ROWS + row) * SEGMENT,
+                            dscores = factors + (new * 2 * ROWS + row) * SEGMENT
+                            more, more_excess, more_square = weigh(
+                                dscores + ROWS * SEGMENT, dscores,
                                 scores + (old * ROWS + row) * SEGMENT, dweights + (old * ROWS + row) * SEGMENT,
                                 tl.gather(lse, part, 0), tl.gather(delta, part, 0), weigh_tokens, scale, SEGMENT)
-                            tl.store(totals + line + first + tl.arange(0, PART), tl.gather(total, part, 0) + more,
-                                     tl.arange(0, PART) < lines - first)
+                            own, listed = line + first + tl.arange(0, PART), tl.arange(0, PART) < lines - first
+                            tl.store(totals + own, tl.gather(total, part, 0) + more, listed)
+                            tl.store(excesses + own, tl.gather(excess, part, 0) + more_excess, listed)
+                            tl.store(squares + own, tl.gather(square, part, 0) + more_square, listed)
                     if (token < tails) & ~in_place:
                         gather_step(keys, k_head, own_entries, pages, token,
                                     k_page_gap, k_slot_stride, k_dim_stride, DIM)
@@ -209,12 +215,13 @@ def backward_kernel(
                 if to_scatter != IDLE:
                     if not CUBE_ADDS:
                         if to_scatter % segments > 0:
-                            add_product(acc + scatter_turn % 2 * ROWS * DIM,
-                                        acc + (2 + (beat + 1) % 2) * ROWS * DIM, ROWS, DIM)
+                            add_product(acc + scatter_turn % 2 * 2 * ROWS * DIM,
+                                        acc + (2 + (beat + 1) % 2) * 2 * ROWS * DIM, 2 * ROWS, DIM)
                     if share_turn != scatter_turn:  # The segment after it is another job's.
                         row_0, count = queries_of(to_scatter, rows, tile_rows, kv_heads, segments)
                         store_dq(dq + (row_0 * kv_heads + sum_head) * group * DIM,
-                                 acc + scatter_turn % 2 * ROWS * DIM, count, group, kv_heads, scale, HEADS, DIM)
+                                 acc + scatter_turn % 2 * 2 * ROWS * DIM, excesses + (sum_head * rows + row_0) * group,
+                                 count, group, kv_heads, scale, ROWS, HEADS, DIM)
 
             rendezvous()
             beat += 1
