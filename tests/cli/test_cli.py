@@ -49,7 +49,7 @@ def test_check_reports_a_crash_and_goes_on(one_trial, monkeypatch, capsys):
 
 
 def test_check_fails_if_the_tile_path_is_not_taken(one_trial, monkeypatch, capsys):
-    monkeypatch.setattr("triton_qsa.kernels.attention.launch._may_tile", lambda *_: False)
+    monkeypatch.setattr("triton_qsa.kernels.attention.launch.may_tile", lambda *_: False)
     assert main(["check"]) == 1
     assert "it should have taken the tile path" in capsys.readouterr().out
 

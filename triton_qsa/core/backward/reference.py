@@ -8,6 +8,7 @@ from torch import Tensor
 from triton_qsa.core.attention.reference import attention, relative_l2
 
 MAX_RELATIVE_L2 = 0.01
+ZERO = 1e-5  # If every row has one token, dq and dk are zero, and no relative error exists. This is fp32's rounding.
 
 
 def gradients(
@@ -31,6 +32,8 @@ def gradients(
 def mismatch(result: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
     """The first of dq, dk and dv that is wrong, or None. `expected` may have dq alone."""
     for name, own, right in zip(("dq", "dk", "dv"), result, expected, strict=False):
+        if not right.any() and (own.abs() < ZERO).all():
+            continue
         if not relative_l2(own, right.cpu().double()) < MAX_RELATIVE_L2:
             return f"the relative L2 error of {name} is over {MAX_RELATIVE_L2}"
     return None

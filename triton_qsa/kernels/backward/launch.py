@@ -64,8 +64,7 @@ def differentiate(call: BackwardCall, config: TileConfig, known_excesses: Tensor
         for start, kernel, programs, own in chunks:
             chunk = slice(start, start + own["rows"])
             grad = call.grad[chunk].contiguous()
-            by_head = _statistics(call, chunk, grad, known_excesses).unflatten(2, (kv_heads, -1)).transpose(1, 2)
-            by_head = by_head.contiguous()
+            by_head = _statistics(call, chunk, grad, known_excesses, kv_heads)
             launch(kernel, programs, **from_row(start, inputs), **own | config.options, **shared, dq=dq[chunk],
                    grad=grad, **dict(zip(STATISTICS, by_head, strict=True)))
             totals, excesses, squares = by_head[2:].transpose(1, 2).flatten(2)
@@ -74,13 +73,17 @@ def differentiate(call: BackwardCall, config: TileConfig, known_excesses: Tensor
     return result
 
 
-def _statistics(call: BackwardCall, rows: slice, grad: Tensor, known_excesses: Tensor | None) -> Tensor:
-    """Each of STATISTICS, as [rows, q_heads]. The gradients of a head's scores should sum to that of its LSE."""
+def _statistics(call: BackwardCall, rows: slice, grad: Tensor, known_excesses: Tensor | None, kv_heads: int) -> Tensor:
+    """Each of STATISTICS, as [kv_heads, rows, group]. A head's scores' gradients should sum to that of its LSE."""
     lse = call.lse[rows]
-    deltas, empty, zeros = lse.new_empty(lse.shape), lse == -torch.inf, torch.zeros_like(lse)
+    deltas, empty = lse.new_empty(lse.shape), lse == -torch.inf
     programs = min(target.cores(lse.device) * target.VECTOR_PROGRAMS_PER_CORE, ceil(lse.numel() / LINES.value))
     launch(delta_kernel, programs, deltas=deltas, out=call.out[rows], grad=grad, lines=lse.numel(), DIM=grad.shape[2])
     if known_excesses is not None:
         deltas += known_excesses[rows]
     excesses = -call.grad_lse[rows].masked_fill(empty, 0)
-    return torch.stack([lse.masked_fill(empty, NO_WEIGHT.value), deltas + excesses, zeros, excesses, zeros])
+    deltas += excesses
+    by_head = lse.new_zeros(len(STATISTICS), kv_heads, len(lse), lse.shape[1] // kv_heads)
+    for name, x in ("lses", lse.masked_fill(empty, NO_WEIGHT.value)), ("deltas", deltas), ("excesses", excesses):
+        by_head[STATISTICS.index(name)] = x.unflatten(1, (kv_heads, -1)).transpose(0, 1)
+    return by_head

@@ -5,23 +5,10 @@ import triton.language as tl
 
 from triton_qsa.kernels.attention.products import STEP
 from triton_qsa.kernels.attention.stages import by_query, within
-from triton_qsa.kernels.backward.derivative import differentiate_softmax
 from triton_qsa.kernels.common.indexing import BLOCK_SIZE, grid, slot_offsets
 from triton_qsa.kernels.common.target import VECTOR_CORES, piece, vector_core
 
-
-@triton.jit
-def weigh(
-    weights: tl.tensor, dscores: tl.tensor, scores: tl.tensor, dweights: tl.tensor,
-    lse: tl.tensor, delta: tl.tensor, tokens: tl.tensor, scale: tl.tensor, SEGMENT: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Vector. Stores some rows' weights and their scores' gradients, and returns the rows' three sums."""
-    at, listed = grid(lse.shape[0], SEGMENT, SEGMENT), tl.arange(0, SEGMENT)[None, :] < tokens
-    own, gradients, total, excess, squares = differentiate_softmax(
-        tl.load(scores + at, listed, float("-inf")), tl.load(dweights + at, listed, 0.0), lse, delta, scale)
-    tl.store(weights + at, own.to(weights.dtype.element_ty))
-    tl.store(dscores + at, gradients.to(dscores.dtype.element_ty))
-    return total, excess, squares
+SCATTERED = tl.constexpr(16)  # Tokens whose shares are on chip at a time.
 
 
 @triton.jit
@@ -47,18 +34,21 @@ def share_out(
 
 
 @triton.jit
-def scatter_step(sums: tl.tensor, shares: tl.tensor, firsts: tl.tensor, token: tl.tensor, DIM: tl.constexpr) -> None:
-    """Vector. Adds half a STEP of the segment's shares to `sums`. `firsts` has the first slots of its blocks.
+def load_shares(shares: tl.tensor, token: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Vector. Those of SCATTERED tokens, in fp32, with a row for each block."""
+    SIZE: tl.constexpr = BLOCK_SIZE * 2 * DIM
+    return tl.load(shares + token * 2 * DIM + grid(SCATTERED // BLOCK_SIZE, SIZE, SIZE)).to(tl.float32)
+
+
+@triton.jit
+def add_shares(sums: tl.tensor, shares: tl.tensor, firsts: tl.tensor, token: tl.tensor) -> None:
+    """Vector. `firsts` has the first slots of the segment's blocks.
 
     An atomic copy waits until the one before it has ended, so each takes a block's dk and dv together. A token that no
     row selected has shares of zero, so even a tail is added as a whole block.
     """
-    BLOCKS: tl.constexpr = 4
-    SIZE: tl.constexpr = BLOCK_SIZE * 2 * DIM
-    for block in range(token // BLOCK_SIZE, (token + STEP // 2) // BLOCK_SIZE, BLOCKS):
-        values = tl.load(shares + block * SIZE + grid(BLOCKS, SIZE, SIZE)).to(tl.float32)
-        starts = piece(firsts, block, BLOCKS).to(tl.int64) * (2 * DIM)
-        tl.atomic_add(sums + starts[:, None] + tl.arange(0, SIZE)[None, :], values, sem="relaxed")
+    starts = piece(firsts, token // BLOCK_SIZE, shares.shape[0]).to(tl.int64) * (shares.shape[1] // BLOCK_SIZE)
+    tl.atomic_add(sums + starts[:, None] + tl.arange(0, shares.shape[1])[None, :], shares, sem="relaxed")
 
 
 @triton.jit

@@ -16,8 +16,8 @@ from triton_qsa.kernels.attention.stages import (
     mark_queries,
 )
 from triton_qsa.kernels.attention.tiling import Pipeline
-from triton_qsa.kernels.backward.derivative import NO_WEIGHT
-from triton_qsa.kernels.backward.stages import scatter_step, share_out, store_dq, weigh
+from triton_qsa.kernels.backward.derivative import NO_WEIGHT, differentiate_softmax
+from triton_qsa.kernels.backward.stages import SCATTERED, add_shares, load_shares, share_out, store_dq
 from triton_qsa.kernels.common.indexing import BLOCK_SIZE, grid, pages_of
 from triton_qsa.kernels.common.target import CUBE_ADDS, VECTOR_CORES, fence, rendezvous, vector_core
 from triton_qsa.kernels.common.workspace import Buffer
@@ -170,25 +170,37 @@ def backward_kernel(
                 firsts = tl.load(entries + at + tl.arange(0, ENTRIES)) & -BLOCK_SIZE
                 firsts += pages_of(firsts, page_size, sum_page_gap) * sum_page_gap
 
+                own_sums, own_shares = dk_dv + sum_head * sum_slots * 2 * DIM, shares + old * SEGMENT * 2 * DIM
                 fence()
                 for lap in range(LAPS):  # The copies hide the arithmetic.
                     token = (lap * VECTOR_CORES + vector_core()) * STEP
-                    for half in range(2):
+                    for half in range(tl.where((weigh_tokens > 0) | (token < sum_tokens), 2, 0)):
+                        first, shared = (lap * 2 + half) * PART, token + half * 2 * SCATTERED
+                        row, part = vector_core() * OWN + first, first + tl.arange(0, PART)
                         if token < sum_tokens:
-                            scatter_step(dk_dv + sum_head * sum_slots * 2 * DIM, shares + old * SEGMENT * 2 * DIM,
-                                         firsts, token + half * (STEP // 2), DIM)
-                        if weigh_tokens > 0:
-                            first = (lap * 2 + half) * PART
-                            row, part = vector_core() * OWN + first, first + tl.arange(0, PART)
-                            dscores = factors + (new * 2 * ROWS + row) * SEGMENT
-                            more, more_excess, more_square = weigh(
-                                dscores + ROWS * SEGMENT, dscores,
-                                scores + (old * ROWS + row) * SEGMENT, dweights + (old * ROWS + row) * SEGMENT,
-                                tl.gather(lse, part, 0), tl.gather(delta, part, 0), weigh_tokens, scale, SEGMENT)
-                            own, listed = line + first + tl.arange(0, PART), tl.arange(0, PART) < lines - first
-                            tl.store(totals + own, tl.gather(total, part, 0) + more, listed)
-                            tl.store(excesses + own, tl.gather(excess, part, 0) + more_excess, listed)
-                            tl.store(squares + own, tl.gather(square, part, 0) + more_square, listed)
+                            add_shares(own_sums, load_shares(own_shares, shared, DIM), firsts, shared)
+
+                        # These are added only after the arithmetic has been issued, or the two would share a buffer.
+                        later = load_shares(own_shares, shared + SCATTERED, DIM)
+                        source = (old * ROWS + row) * SEGMENT + grid(PART, SEGMENT, SEGMENT)
+                        columns = tl.arange(0, SEGMENT)[None, :] < weigh_tokens
+                        weights, dscores, more, more_excess, more_square = differentiate_softmax(
+                            tl.load(scores + source, columns, float("-inf")), tl.load(dweights + source, columns, 0.0),
+                            tl.gather(lse, part, 0), tl.gather(delta, part, 0), scale)
+                        weights, dscores = weights.to(factors.dtype.element_ty), dscores.to(factors.dtype.element_ty)
+                        more += tl.gather(total, part, 0)
+                        more_excess += tl.gather(excess, part, 0)
+                        more_square += tl.gather(square, part, 0)
+                        if token < sum_tokens:
+                            add_shares(own_sums, later, firsts, shared + SCATTERED)
+
+                        target = factors + (new * 2 * ROWS + row) * SEGMENT + grid(PART, SEGMENT, SEGMENT)
+                        tl.store(target, dscores)
+                        tl.store(target + ROWS * SEGMENT, weights)
+                        own, listed = line + first + tl.arange(0, PART), tl.arange(0, PART) < lines - first
+                        tl.store(totals + own, more, listed)
+                        tl.store(excesses + own, more_excess, listed)
+                        tl.store(squares + own, more_square, listed)
                     if (token < tails) & ~in_place:
                         gather_step(keys, k_head, own_entries, pages, token,
                                     k_page_gap, k_slot_stride, k_dim_stride, DIM)
