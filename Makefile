@@ -34,9 +34,9 @@ lower = $(1)/bin/python -m tune.lower --soc $(2) --scope $(3)
 lowered = $(1)/bin/python -m pytest -q --soc $(2) $(3)
 ON_CORES := $(patsubst %,tests/lowered/test_%.py,kernels races on_chip)
 ATTENTION := tests/lowered/test_kernels.py::test_attention
-BACKWARD := tests/lowered/test_kernels.py::test_the_backward_pass
 RANDOM_BLOCKS := tests/properties/test_attention.py::test_the_block_op
-CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op packed_op backward select)
+CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
+TRAINING := tests/ops/test_packed_op.py tests/ops/test_backward.py
 
 COMPILERS := cann-9.3 cann-9.0 cann-9.1 3.2.0 950 gpu 3.2.0-cann-9.0  # The slowest comes first.
 
@@ -61,7 +61,7 @@ test-cann-9.3: .venv/ready
 	$(call lowered,$(<D),$(910C),-k 'not (test_kernels and schedule)' tests/lowered $(RANDOM_BLOCKS))
 
 test-3.2.0: .venv-3.2/ready
-	$(call lowered,$(<D),$(910C),$(ATTENTION) $(BACKWARD) tests/lowered/test_kernels.py::test_the_indexer)
+	$(call lowered,$(<D),$(910C),$(ATTENTION) tests/lowered/test_kernels.py::test_the_indexer)
 
 test-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
 	$(call lowered,$(<D),$(910C),$(ATTENTION))
@@ -105,7 +105,7 @@ sweep-cann-9.3: .venv/ready
 	$(call lower,$(<D),$(910C),all)
 	$(call lower,$(<D),Ascend910B4,shipped)
 	$(call lowered,$(<D),Ascend910B4,-k stream $(ATTENTION))
-	$(call lowered,$(<D),$(910C),-m '' tests/lowered $(CONTRACT))
+	$(call lowered,$(<D),$(910C),-m '' tests/lowered $(CONTRACT) $(TRAINING))
 
 sweep-3.2.0: .venv-3.2/ready
 	$(call lower,$(<D),$(910C),all)
@@ -117,7 +117,7 @@ sweep-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
 
 sweep-950: .venv/ready
 	$(call lower,$(<D),$(950),shipped)
-	$(call lowered,$(<D),$(950),tests/lowered $(CONTRACT))
+	$(call lowered,$(<D),$(950),tests/lowered $(CONTRACT) $(TRAINING))
 
 sweep-gpu: .venv-gpu/ready
 	$(call lower,$(<D),sm_90,shipped)

@@ -3,9 +3,11 @@
 import re
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+import pytest
 import torch
 
 import triton_qsa
@@ -137,6 +139,8 @@ class Runner:
 
     def gradients(self, op, qkv, selection, slots, scale=None, *, path, lse=False):
         """Runs `op` forwards and backwards, for rows that attend to these lists of slots. `path` is the backward's."""
+        if self.backend == "triton" and (problem := import_module("triton_qsa.kernels.backward.launch").PROBLEM):
+            pytest.skip(problem)
         qkv = [x.detach().requires_grad_() for x in qkv]
         with record_paths() as paths, torch.autograd.set_multithreading_enabled(False):  # A record is a thread's own.
             results = op(*qkv, *selection, scale, backend=self.backend, **{"return_lse": True} if lse else {})

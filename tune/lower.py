@@ -168,14 +168,14 @@ def lower(soc: str, scope: str) -> tuple[int, int]:
     with standin_device(soc) as launches:
         from triton_qsa.bench.probes.catalogue import PROBES, WORDS_IN_L2, Bench
         from triton_qsa.kernels.attention.launch import attend
-        from triton_qsa.kernels.backward.launch import differentiate
+        from triton_qsa.kernels.backward.launch import PROBLEM, differentiate
         from triton_qsa.kernels.indexer.launch import select
 
         bench = Bench(torch.device("meta"), WORDS_IN_L2)
         every: Iterable[Callable[[], object]] = chain(
             (partial(select, *arguments) for arguments in selections(soc, scope)),
             (partial(attend, *arguments) for arguments in calls(soc, scope)),
-            (partial(differentiate, *arguments) for arguments in backward_calls(soc, scope)),
+            (partial(differentiate, *arguments) for arguments in backward_calls(soc, scope) if not PROBLEM),
             (partial(probe, bench, 2) for probe in PROBES.values()),
         )
         for call in every:

@@ -113,18 +113,7 @@ def spare_core(monkeypatch):
     tests show that whatever it reads, it stores nothing, stays inside every tensor and keeps to the flags.
     """
     load, noise = ScheduleCore.load, np.random.default_rng(0)
-    state = (
-        "states",
-        "kept_grades",
-        "kept_indices",
-        "references",
-        "sums",
-        "acc",
-        "acc_stats",
-        "totals",
-        "excesses",
-        "squares",
-    )
+    state = "states", "kept_grades", "kept_indices", "references", "sums", "acc", "acc_stats"
 
     def racing_load(core, source, buffer, text):
         if core.name != "vector1" or source.name not in state:

@@ -56,7 +56,8 @@ def _limits(case: Case) -> str | None:
         return machine.import_problem("triton") or f"the tensors are on {case.device}; {advice}"
     triton_cache.ensure()
     # On an NPU, Triton may have no driver, or with torch-npu's `transfer_to_npu` two.
-    return machine.import_problem("triton_qsa.kernels.common.target" if case.device.type == "npu" else "triton")
+    problem = machine.import_problem("triton_qsa.kernels.common.target" if case.device.type == "npu" else "triton")
+    return problem or (_kernels("backward.launch").PROBLEM if case.shape.op == BACKWARD else None)
 
 
 def _indexer_limits(case: IndexerCase) -> str | None:

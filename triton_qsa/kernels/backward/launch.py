@@ -22,6 +22,7 @@ from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.launcher import launch
 from triton_qsa.kernels.common.workspace import allocate
 
+PROBLEM = None if target.CUBE_ADDS else "with triton-ascend 3.2.0, both vector cores would add each share of dk and dv"
 STATISTICS = "lses", "deltas", "totals", "excesses", "squares"  # What the kernels have for each head of each row.
 Chunks = Iterator[tuple[int, Any, int, Arguments]]  # Each one's first row, kernel, programs and own arguments.
 
@@ -49,6 +50,7 @@ class Tiled(NamedTuple):
 
 def differentiate(call: BackwardCall, config: TileConfig, known_excesses: Tensor | None = None) -> Tiled:
     """With the excesses of an earlier run, the deltas are exact."""
+    assert not PROBLEM, PROBLEM
     forward, config = call.forward, config.safe_on_3_2() if target.LINE_3_2 else config
     (rows, q_heads), new = call.lse.shape, call.lse.new_zeros
     result = Tiled(Gradients.zeros(forward), new(2, rows), new(rows, q_heads), new(rows))

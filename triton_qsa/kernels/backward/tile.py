@@ -7,7 +7,6 @@ import triton.language as tl
 from triton_qsa.kernels.attention.products import STEP, pv, qk
 from triton_qsa.kernels.attention.segments import DRAIN, IDLE, locate, queries_of
 from triton_qsa.kernels.attention.stages import (
-    add_product,
     clear_queries,
     expand_masks,
     gather_queries,
@@ -19,10 +18,8 @@ from triton_qsa.kernels.attention.tiling import Pipeline
 from triton_qsa.kernels.backward.derivative import NO_WEIGHT, differentiate_softmax
 from triton_qsa.kernels.backward.stages import SCATTERED, add_shares, load_shares, share_out, store_dq
 from triton_qsa.kernels.common.indexing import BLOCK_SIZE, grid, pages_of
-from triton_qsa.kernels.common.target import CUBE_ADDS, VECTOR_CORES, fence, rendezvous, vector_core
+from triton_qsa.kernels.common.target import VECTOR_CORES, fence, rendezvous, vector_core
 from triton_qsa.kernels.common.workspace import Buffer
-
-ACCS = tl.constexpr(2 if CUBE_ADDS else 4)  # For two jobs, and two for `add_product`.
 
 
 def _workspace(programs: int, rows: int, lanes: int, segment: int, dim: int, dtype: torch.dtype) -> tuple[Buffer, ...]:
@@ -38,7 +35,7 @@ def _workspace(programs: int, rows: int, lanes: int, segment: int, dim: int, dty
         Buffer("dweights", (programs, 2, rows, segment), torch.float32),
         Buffer("factors", (programs, 2, 2, rows, segment), dtype),  # The scores' gradients, and then the weights.
         Buffer("shares", (programs, 2, segment, 2, dim), torch.bfloat16),  # FP16 would have too little range.
-        Buffer("acc", (programs, ACCS.value, 2, rows, dim), torch.float32),  # As `store_dq` reads it.
+        Buffer("acc", (programs, 2, 2, rows, dim), torch.float32),  # As `store_dq` reads it.
     )
 
 
@@ -83,7 +80,7 @@ def backward_kernel(
     packed_q += program * 4 * ROWS * DIM
     packed_grad += program * 4 * ROWS * DIM
     packed_k += program * 4 * SEGMENT * DIM
-    acc += program * ACCS * 2 * ROWS * DIM
+    acc += program * 4 * ROWS * DIM
     query_bits = 1 << tl.minimum(tl.arange(0, LANES), 30)
     mark_queries(one_hot, group, ROWS, LANES)
 
@@ -102,26 +99,23 @@ def backward_kernel(
                     to_share, lengths, paged, tile_rows, kv_heads, segments, SEGMENT)
                 own_dscores, own_weights = factors + old * 2 * ROWS * SEGMENT, factors + (old * 2 + 1) * ROWS * SEGMENT
                 queries, upstream = packed_q + share_turn % 4 * ROWS * DIM, packed_grad + share_turn % 4 * ROWS * DIM
-                slot, adds = share_turn % 2, to_share % segments > 0
-                if not CUBE_ADDS:
-                    slot, adds = tl.where(adds, 2 + beat % 2, slot), beat < 0
-                for ADDS in tl.static_range(2 if CUBE_ADDS else 1):
-                    if (tokens > 0) & (adds == (ADDS == 1)):
+                for ADDS in tl.static_range(2):
+                    if (tokens > 0) & ((to_share % segments > 0) == (ADDS == 1)):
                         for which in range(2):
-                            result, factor = acc + (slot * 2 + which) * ROWS * DIM, own_dscores + which * ROWS * SEGMENT
+                            result = acc + (share_turn % 2 * 2 + which) * ROWS * DIM
+                            factor = own_dscores + which * ROWS * SEGMENT
                             if in_place:
                                 pv(result, factor, tokens, k_cache + head * k_head_stride, entries + at,
                                    page_size, k_page_gap, k_slot_stride, k_dim_stride, ADDS, ROWS, SEGMENT, DIM)
                             else:
                                 pv(result, factor, tokens, packed_k + (beat + 1) % 4 * SEGMENT * DIM,
                                    None, 0, 0, 0, 0, ADDS, ROWS, SEGMENT, DIM)
-                if CUBE_ADDS:
-                    if (tokens > 0) & in_place:
-                        share_out(dk_dv + head * sum_slots * 2 * DIM, own_dscores, queries, tokens,
-                                  entries + at, page_size, sum_page_gap, ROWS, SEGMENT, DIM)
-                        share_out(dk_dv + head * sum_slots * 2 * DIM + DIM, own_weights, upstream, tokens,
-                                  entries + at, page_size, sum_page_gap, ROWS, SEGMENT, DIM)
-                    tokens = tl.where(in_place, 0, tokens)
+                if (tokens > 0) & in_place:
+                    share_out(dk_dv + head * sum_slots * 2 * DIM, own_dscores, queries, tokens,
+                              entries + at, page_size, sum_page_gap, ROWS, SEGMENT, DIM)
+                    share_out(dk_dv + head * sum_slots * 2 * DIM + DIM, own_weights, upstream, tokens,
+                              entries + at, page_size, sum_page_gap, ROWS, SEGMENT, DIM)
+                tokens = tl.where(in_place, 0, tokens)
                 if tokens > 0:
                     share_out(shares + new * SEGMENT * 2 * DIM, own_dscores, queries, tokens,
                               None, 0, 0, ROWS, SEGMENT, DIM)
@@ -165,8 +159,7 @@ def backward_kernel(
 
                 sum_head, at, sum_tokens, _tails, added = locate(
                     to_scatter, lengths, paged, tile_rows, kv_heads, segments, SEGMENT)
-                if CUBE_ADDS:
-                    sum_tokens = tl.where(added, 0, sum_tokens)
+                sum_tokens = tl.where(added, 0, sum_tokens)
                 firsts = tl.load(entries + at + tl.arange(0, ENTRIES)) & -BLOCK_SIZE
                 firsts += pages_of(firsts, page_size, sum_page_gap) * sum_page_gap
 
@@ -224,16 +217,11 @@ def backward_kernel(
                         clear_queries(packed_q + turn % 4 * ROWS * DIM, count * group, ROWS, DIM)
                         clear_queries(packed_grad + turn % 4 * ROWS * DIM, count * group, ROWS, DIM)
 
-                if to_scatter != IDLE:
-                    if not CUBE_ADDS:
-                        if to_scatter % segments > 0:
-                            add_product(acc + scatter_turn % 2 * 2 * ROWS * DIM,
-                                        acc + (2 + (beat + 1) % 2) * 2 * ROWS * DIM, 2 * ROWS, DIM)
-                    if share_turn != scatter_turn:  # The segment after it is another job's.
-                        row_0, count = queries_of(to_scatter, rows, tile_rows, kv_heads, segments)
-                        store_dq(dq + (row_0 * kv_heads + sum_head) * group * DIM,
-                                 acc + scatter_turn % 2 * 2 * ROWS * DIM, excesses + (sum_head * rows + row_0) * group,
-                                 count, group, kv_heads, scale, ROWS, HEADS, DIM)
+                if (to_scatter != IDLE) & (share_turn != scatter_turn):  # The segment after it is another job's.
+                    row_0, count = queries_of(to_scatter, rows, tile_rows, kv_heads, segments)
+                    store_dq(dq + (row_0 * kv_heads + sum_head) * group * DIM, acc + scatter_turn % 2 * 2 * ROWS * DIM,
+                             excesses + (sum_head * rows + row_0) * group, count, group, kv_heads, scale,
+                             ROWS, HEADS, DIM)
 
             rendezvous()
             beat += 1
