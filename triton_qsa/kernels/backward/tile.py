@@ -101,7 +101,7 @@ def backward_kernel(
                 queries, upstream = packed_q + share_turn % 4 * ROWS * DIM, packed_grad + share_turn % 4 * ROWS * DIM
                 for ADDS in tl.static_range(2):
                     if (tokens > 0) & ((to_share % segments > 0) == (ADDS == 1)):
-                        for which in range(2):
+                        for which in tl.static_range(2):  # In a real loop, the cube may wait for a flag for ever.
                             result = acc + (share_turn % 2 * 2 + which) * ROWS * DIM
                             factor = own_dscores + which * ROWS * SEGMENT
                             if in_place:
