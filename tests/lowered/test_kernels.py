@@ -97,12 +97,13 @@ def test_the_tuners_tiles_for_smaller_groups(triton_run, configure, cores, group
 def test_the_backward_pass(triton_run, configure, cores, changes):
     """The two programs add to the same slots. Their tiles are gathered and read in place, and the last one is short."""
     configure(**changes)
-    b = batch((3000, 10), (1100, 10), (5, 3), heads=(24, 2), dim=256, top_k=100)
+    b = batch((3000, 10), (600, 10), (5, 3), heads=(24, 2), dim=256, top_k=100)
     triton_run.gradients(block_sparse_attention, b[:3], b[3:], expand_blocks(*b[3:], 64), path="tile")
 
 
-def test_the_backward_pass_where_one_program_reads_several_contexts_in_place(triton_run, cores):
+def test_the_backward_pass_where_one_program_reads_several_contexts_in_place(triton_run, configure, cores):
     """Their last segments have each number of steps."""
+    configure(max_context=4.0)
     cores(1)
     b = batch((1500, 10), (700, 10), (900, 10), (1100, 10), heads=(12, 1), dim=256, top_k=100)
     triton_run.gradients(block_sparse_attention, b[:3], b[3:], expand_blocks(*b[3:], 64), path="tile")

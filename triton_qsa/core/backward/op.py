@@ -31,8 +31,8 @@ class BackwardShape(AttentionShape, frozen=True):
     def default_config(self, device_type: str) -> TileConfig:
         """The row path is slow here, so any union is worth a tile. A GPU has registers for half of one."""
         config = replace(default_config(self.group, device_type), max_share=1.0)
-        if config.staged:  # Only where a context is read whole does the cube add to dk and dv itself.
-            return replace(config, max_context=4.0)
+        if config.staged:
+            return config
         return replace(config, queries=min(config.queries, max(MAX_TILE_ROWS // 2 // self.group, 1)))
 
     def invariant_config(self, device_type: str) -> None:
