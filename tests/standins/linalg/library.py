@@ -78,7 +78,7 @@ def define(declaration):
 
 
 def add_in_memory(store):
-    """An atomic sum. That of a matrix is the cube's work. Both vector cores' threads run it here, so the first adds."""
+    """An atomic sum. One of several rows is the cube's work. Both vector cores' threads run that, so the first adds."""
     values, tensor, target, memref = store.groups()
     name, axes = f"%sum_{store.start()}", range(tensor.count("x"))
     loops = "".join(
@@ -90,7 +90,7 @@ def add_in_memory(store):
     )
     place = ", ".join(f"{name}_i{axis}" for axis in axes)
     return f"""{name}_core = func.call @vector_core() : () -> i64
-        {name}_cores = arith.constant {1 if len(axes) == 2 else 2} : i64
+        {name}_cores = arith.constant {2 if tensor.startswith("tensor<1x") else 1} : i64
         {name}_adds = arith.cmpi slt, {name}_core, {name}_cores : i64
         {name}_start = arith.constant 0 : index
         {name}_step = arith.constant 1 : index
