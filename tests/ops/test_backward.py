@@ -64,7 +64,7 @@ def test_scores_too_large_for_the_lse(train):
 
 @pytest.mark.parametrize(("kind", "runs"), [("means", 1), ("a sink", 2)])
 def test_the_rounding_of_the_saved_output_does_no_harm(train, kind, runs):
-    """With deltas from that output alone, dq is off by 0.03 in both, and dk as much with the sink."""
+    """A delta from that output alone is a little off. Means in K and V carry that into dq, and a sink into dk too."""
     q, k, v = tensors(8, 768)
     if kind == "means":
         k, v = k + torch.randn_like(k[0]), v + torch.randn_like(v[0])
