@@ -45,7 +45,7 @@ def test_it_serves_by_name_or_says_why_not():
 def test_what_it_declares_decides_on_graphs_and_batch_invariance(monkeypatch):
     inputs = batch((70, 2)).as_slots()
     assert "doesn't promise" in explain(*inputs, batch_invariant=True).reasons["new"]
-    change(monkeypatch, "new", batch_invariant=True, syncs_for="sorting")
+    change(monkeypatch, "new", batch_invariant=True, syncs_for={"attention": "sorting"})
     assert explain(*inputs, backend="new", batch_invariant=True).backend == "new"
     monkeypatch.setattr("triton_qsa.core.machine.capturing", lambda _: True)
     assert "sorting needs a sync with the host" in explain(*inputs).reasons["new"]

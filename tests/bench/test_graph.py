@@ -8,6 +8,7 @@ import torch
 from tests.support import DEVICE, batch
 from triton_qsa import block_sparse_attention, select_paged_blocks, sparse_attention
 from triton_qsa.cli import main
+from triton_qsa.core import machine
 
 COMMAND = ["bench", "--graph", "--heads", "3,1", "--indexer", "4,128", "--workload", "decode-1x4", "--runs", "2"]
 on_a_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="it needs a CUDA graph")
@@ -47,3 +48,12 @@ def test_a_replay_computes_with_the_inputs_of_its_own_time(rows):
         captured.copy_(new)
     graph.replay()
     torch.testing.assert_close(results, layer(*second), rtol=0, atol=0)
+
+
+@on_a_gpu
+def test_a_capture_is_seen():
+    b = batch((500, 2))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        b.q.add_(1)
+        assert machine.capturing(DEVICE)
+    assert not machine.capturing(DEVICE)

@@ -1,7 +1,7 @@
 """What a backend declares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from triton_qsa.core.op import Case
@@ -31,7 +31,9 @@ class Backend:
     device_types: tuple[str, ...] = ("npu", "cuda", "cpu")
     elsewhere: str = "it isn't made for {device}"
 
-    syncs_for: str | None = None  # What it needs a sync with the host for, if anything. No graph can capture that.
+    # For each op that needs a sync with the host, what for. No graph can capture that.
+    syncs_for: dict[str, str] = field(default_factory=dict)
+
     needs_pass: bool = False  # Whether on an NPU "auto" waits until `check` has passed it there.
     batch_invariant: bool = False  # Whether it can make a row's bits independent of the other rows.
     label: str = ""  # What the benchmark calls it, if not its name.
@@ -46,9 +48,12 @@ class Backend:
             return self.scope
         return None if self.forms is None or case.bucket.form in self.forms else f"has no {case.bucket.form}"
 
+    def _sync_in_graph(self, case: Case) -> str | None:
+        return self.syncs_for.get(case.shape.op) if case.capturing else None
+
     def gap(self, case: Case) -> str | None:
         """What it lacks for a whole part of a server's work, whatever the shapes are."""
-        return self._lack(case) or ("can't serve a graph" if case.capturing and self.syncs_for else None)
+        return self._lack(case) or ("can't serve a graph" if self._sync_in_graph(case) else None)
 
     def decline(self, case: Case) -> str | None:
         """Why it can't serve such calls, or None."""
@@ -56,8 +61,8 @@ class Backend:
             return f"it {lack}"
         if reason := self.absence() or self.limits(case):
             return reason
-        if case.capturing and self.syncs_for:
-            return f"a graph is being captured, and {self.syncs_for} needs a sync with the host"
+        if purpose := self._sync_in_graph(case):
+            return f"a graph is being captured, and {purpose} needs a sync with the host"
         if case.batch_invariant and not self.batch_invariant:
             return "the op doesn't promise that a row's bits are independent of the other rows"
         return None

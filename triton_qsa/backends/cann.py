@@ -122,6 +122,6 @@ BACKEND = Backend(
     limits=_limits,
     device_types=("npu",),
     elsewhere=NEEDS_NPU,
-    syncs_for="packing the cache",
+    syncs_for={ATTENTION: "packing the cache"},
     label="packed CANN",
 )

@@ -39,8 +39,6 @@ _recording: ContextVar[list[Tensor] | None] = ContextVar("recording", default=No
 def _limits(case: Case) -> str | None:
     if case.shape.dim not in DIMS:
         return f"the head dimension is {case.shape.dim}, and the kernels take {DIMS}"
-    if case.shape.op == BACKWARD and case.capturing:
-        return "a graph is being captured, and judging the kernels' gradients needs a sync with the host"
     if isinstance(case, IndexerCase) and (reason := _indexer_limits(case)):
         return reason
     if case.device.type == "npu" and (reason := _unknown_soc(case.device)):
@@ -160,6 +158,7 @@ BACKEND = Backend(
     limits=_limits,
     device_types=("npu", "cuda"),
     elsewhere="here it only runs in Triton's interpreter, which is slow",
+    syncs_for={BACKWARD: "judging the kernels' gradients"},
     needs_pass=True,
     batch_invariant=True,
 )

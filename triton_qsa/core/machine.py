@@ -76,14 +76,14 @@ def shared_memory_kib(gpu: torch.device) -> int:
 
 
 def capturing(device: torch.device) -> bool:
-    """Whether an NPU graph is being captured, which rules out a sync with the host."""
-    if device.type != "npu":
+    """Whether a graph is being captured, which rules out a sync with the host."""
+    if (kind := device.type) not in ("npu", "cuda"):
         return False
-    npu = torch.get_device_module("npu")
-    if npu.current_device() == device.index:
-        return bool(npu.is_current_stream_capturing())
-    with npu.device(device):  # It answers for the current device.
-        return bool(npu.is_current_stream_capturing())
+    module = torch.get_device_module(kind)
+    if module.current_device() == device.index:
+        return bool(module.is_current_stream_capturing())
+    with module.device(device):  # It answers for the current device.
+        return bool(module.is_current_stream_capturing())
 
 
 def versions(device: torch.device) -> dict[str, str]:

@@ -66,7 +66,7 @@ class Selector:
     def _new_requests(self, rows: int, rows_per_request: int, device: torch.device) -> Tensor:
         """Each row's line of the page table. A tensor that a capture makes has no values outside that graph."""
         requests = torch.arange(rows, dtype=torch.int32, device=device) // rows_per_request
-        if not (torch.cuda.is_current_stream_capturing() if device.type == "cuda" else machine.capturing(device)):
+        if not machine.capturing(device):
             self._requests[rows, rows_per_request, device] = requests
         return requests
 
