@@ -1,6 +1,7 @@
 """Small inputs, the docs' examples, and a runner that holds a backend to the oracle."""
 
 import re
+import sys
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -39,6 +40,8 @@ def restart():
     """Forgets what a process reads once."""
     for cached in CACHES:
         cached.cache_clear()
+    if replay := sys.modules.get("triton_qsa.kernels.common.replay"):  # Importing it would import Triton too early.
+        replay.record.cache_clear()
 
 
 def passes(shape, candidate=None):

@@ -143,6 +143,8 @@ def standin_device(soc: str) -> Iterator[list[Launch]]:
             if installed().hybrid:  # As 3.2.1 and 3.2.2 report it. The kernels then take their 3.2 branches.
                 stack.enter_context(patch.object(triton, "__version__", "3.2.0"))
         stack.enter_context(patch("triton_qsa.kernels.common.target.launching_on", lambda _: nullcontext()))
+        # The stand-in cores need each buffer as a tensor of its own, and the model changes sizes between like calls.
+        stack.enter_context(patch("triton_qsa.kernels.common.replay.run", lambda function, *own: function(*own)))
 
         real_launch, real_run = triton.JITFunction.run, subprocess.run
         known: dict[int, Compiled] = {}

@@ -12,7 +12,9 @@ from triton.runtime.jit import KernelInterface
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks, TokenSlots
 from triton_qsa.core.attention.config import default_config
 from triton_qsa.kernels.attention import launch
-from triton_qsa.kernels.common import target
+from triton_qsa.kernels.common import packing, target
+
+ALLOCATE = packing.allocate  # Other tests have a stand-in for it.
 
 
 def empty_call(op, rows, heads, top_k):
@@ -37,6 +39,7 @@ class DryRun(TorchDispatchMode):
         monkeypatch.setattr(torch.Tensor, "new_empty", torch._C.TensorBase.new_empty)  # No poison.
         monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: lambda *a, **k: self.grids.append(grid))
         monkeypatch.setattr(target, "launching_on", lambda _: nullcontext())
+        monkeypatch.setattr(packing, "allocate", ALLOCATE)
         monkeypatch.setattr(target, "cores", lambda _: cores)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -51,9 +54,16 @@ class DryRun(TorchDispatchMode):
         self.held += size
         self.peak = max(self.peak, self.held)
 
-    def attend(self, op, rows, heads, top_k, **changes):
-        call = empty_call(op, rows, heads, top_k)
-        config = msgspec.structs.replace(default_config(heads[0] // heads[1], "npu"), **changes)
+    def repeat(self, function, *arguments):
+        """`ops` covers a first call, and the rest a second. The first also makes tensors that would have no data."""
         with self:
-            out, _, _ = launch.attend(call, config)
-        self.bytes = self.peak - out.nbytes
+            function(*arguments)
+        self.grids.clear()
+        self.peak = before = self.held
+        with self:
+            out = tree_leaves(function(*arguments))[0]
+        self.bytes = self.peak - before - out.nbytes
+
+    def attend(self, op, rows, heads, top_k, **changes):
+        config = msgspec.structs.replace(default_config(heads[0] // heads[1], "npu"), **changes)
+        self.repeat(launch.attend, empty_call(op, rows, heads, top_k), config)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import GridExecutor, interpreter_builder
 
+from triton_qsa.kernels.common import packing
 from tune.standin_device import span_bytes
 
 
@@ -12,6 +13,11 @@ def _is_prefix(mask):
     box = np.zeros_like(mask)
     box[tuple(slice(0, index.max(initial=-1) + 1) for index in np.nonzero(mask))] = True
     return np.array_equal(box, mask)
+
+
+def _apart(buffers, like):
+    """Each buffer of a workspace gets its own bounds, and its own poison."""
+    return [like.new_empty(buffer.shape, dtype=buffer.dtype) for buffer, _ in buffers.starts]
 
 
 class WatchedMemory:
@@ -26,7 +32,7 @@ class WatchedMemory:
         atomic = interpreter_builder.create_atomic_rmw
 
         def watched_launch(executor, *args, **kwargs):
-            self.spans = [self._span(x) for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor) and x.numel()]
+            self.spans = [self._span(x) for x in (*args, *kwargs.values()) if hasattr(x, "data_ptr")]
             # A GPU never touches a masked lane.
             self.any_mask = any(word in executor.fn.__module__ for word in (".gpu.", ".fused"))
             return launch(executor, *args, **kwargs)
@@ -43,6 +49,7 @@ class WatchedMemory:
             self._check("store", pointers.data, mask.data)
             return atomic(operation, pointers, value, mask, *rest)
 
+        monkeypatch.setattr(packing, "allocate", _apart)
         monkeypatch.setattr(interpreter_builder, "create_atomic_rmw", watched_atomic)
         monkeypatch.setattr(GridExecutor, "__call__", watched_launch)
         monkeypatch.setattr(interpreter_builder, "create_masked_load", watched_load)
@@ -50,7 +57,8 @@ class WatchedMemory:
 
     @staticmethod
     def _span(x):
-        return x.data_ptr(), x.data_ptr() + span_bytes(x) - x.itemsize
+        size = span_bytes(x) if isinstance(x, torch.Tensor) else x.buffer.nbytes
+        return x.data_ptr(), x.data_ptr() + size - x.dtype.itemsize
 
     def _check(self, kind, addresses, mask):
         if not mask.all():

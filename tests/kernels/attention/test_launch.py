@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.kernels.dry_run import DryRun
-from tests.support import batch, indices
+from tests.support import batch, indices, restart
 from triton_qsa import block_sparse_attention
 from triton_qsa.autotune.attention import Attention
 from triton_qsa.core.attention.config import default_config
@@ -73,6 +73,7 @@ def test_chunks_of_rows_give_the_same_bits(triton_run, monkeypatch):
     b = batch((100, 14), (30, 11), heads=(24, 2))
     whole = triton_run.both(b, path="tile")
     monkeypatch.setattr(staged, "tiling", lambda *call: replace(tiling(*call), chunk_tiles=1))
+    restart()
     assert all(map(torch.equal, triton_run.both(b, path="tile"), whole))
 
 

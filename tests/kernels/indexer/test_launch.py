@@ -1,44 +1,34 @@
 """What the indexer reads, allocates and launches."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 import torch
 from triton.runtime.interpreter import interpreter_builder
-from triton.runtime.jit import KernelInterface
 
+from tests.kernels.dry_run import DryRun
 from tests.support import ON_CPU, indices
 from triton_qsa import select_blocks, select_paged_blocks
 from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.core.indexer.op import IndexerShape
-from triton_qsa.kernels.common import launcher, target
+from triton_qsa.kernels.common import launcher
 from triton_qsa.kernels.indexer import launch
 
 
 @pytest.mark.parametrize(("device_type", "count"), [("npu", 24), ("cuda", 132)])
 @pytest.mark.parametrize("top_k", [512, 2048])
 @pytest.mark.parametrize(("heads", "dim"), [(1, 64), (4, 128), (16, 256)])
-def test_scratch_is_bounded_and_nothing_syncs(monkeypatch, cores, device_type, count, top_k, heads, dim):
+def test_scratch_is_bounded_and_nothing_syncs(monkeypatch, device_type, count, top_k, heads, dim):
     """The tensors have no data, so a sync with the host raises."""
-    launches, allocated, new_empty = [], [], torch.Tensor.new_empty
-    monkeypatch.setattr(KernelInterface, "__getitem__", lambda _, grid: lambda *_, **__: launches.append(grid[0]))
-    monkeypatch.setattr(target, "launching_on", lambda _: nullcontext())
-    monkeypatch.setattr(
-        torch.Tensor, "new_empty", lambda *a, **k: allocated.append(new_empty(*a, **k)) or allocated[-1]
-    )
-    cores(count)
     config = IndexerShape(heads, 1, dim).default_config(device_type)
     for rows, requests in (81_920, 0), (8193, 0), (4096, 0), (300, 0), (7, 0), (1, 1), (512, 512), (41 * 16, 41):
         q, per_row = torch.empty(rows, heads, dim, device="meta"), torch.empty(rows, device="meta")
         keys = torch.empty(262_144, dim, device="meta")
         table = torch.empty(requests, 16_384, device="meta") if requests else None
-        allocated.clear()
-        launches.clear()
         call = IndexerCall(q, keys.unflatten(0, (-1, 16)) if requests else keys, table, per_row, per_row, top_k)
-        out = launch.select(call, config)
-        assert sum(x.nbytes for x in allocated) - out.nbytes <= 128 * 2**20
-        assert (len(launches) <= 2, max(launches) <= 8 * count) == (True, True)
+        dry = DryRun(monkeypatch, count)
+        dry.repeat(launch.select, call, config)
+        assert dry.bytes <= 128 * 2**20
+        assert (len(dry.grids) <= 2, max(dry.grids) <= (8 * count,)) == (True, True)
 
 
 def keys_read(memory, ranges, keys, top_k=16):

@@ -34,7 +34,9 @@ def test_a_call_launches_on_its_tensors_device_and_that_devices_current_stream(r
         assert {launch.binary.name for launch in runtime.launches} == MIXED | VECTOR
         for launch in runtime.launches:
             assert (launch.device, launch.binary.device, launch.stream) == (tensors.index, tensors.index, stream.handle)
-            assert {x.device for x in launch.arguments if isinstance(x, torch.Tensor)} == {tensors}
+            pointers = [x for x in launch.arguments if hasattr(x, "data_ptr")]
+            assert {getattr(x, "memory", x).device for x in pointers} == {tensors}
+            assert all(x.size() for x in pointers)  # Under the profiler, the launcher's C++ calls it.
     assert torch.npu.current_device() == current.index
 
 

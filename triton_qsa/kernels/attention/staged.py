@@ -9,7 +9,7 @@ from torch import Tensor
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks
 from triton_qsa.core.attention.config import STEP_TOKENS, TileConfig
 from triton_qsa.core.sizes import BLOCK_SIZE
-from triton_qsa.kernels.attention.arguments import Arguments, from_row
+from triton_qsa.kernels.attention.arguments import Arguments, from_row, inputs_of, selection_of
 from triton_qsa.kernels.attention.combine import combine_kernel
 from triton_qsa.kernels.attention.plan.union import plan_kernel
 from triton_qsa.kernels.attention.rows.staged import row_kernel
@@ -29,23 +29,23 @@ from triton_qsa.kernels.common.launcher import launch
 from triton_qsa.kernels.common.workspace import allocate
 
 
-def sizes_of(call: AttentionCall, config: TileConfig, pipeline: Pipeline) -> Tiling:
+def sizes_of(call: AttentionCall, config: TileConfig, cores: int, pipeline: Pipeline) -> Tiling:
     (rows, q_heads, dim), kv_heads = call.q.shape, call.k_cache.shape[2]
     return tiling(config, rows, q_heads // kv_heads, kv_heads, dim, call.q.dtype, call.selection.width // BLOCK_SIZE,
-                  target.cores(call.q.device), pipeline)
+                  cores, pipeline)
 
 
 def planned_chunks(
-    sizes: Tiling, max_context: float, page_size: int, selection: Arguments, done: Tensor
+    call: AttentionCall, config: TileConfig, cores: int, sizes: Tiling, done: Tensor
 ) -> Iterator[tuple[int, Arguments]]:
     """Plans each chunk of the rows in turn. Yields its first row, and what a pipeline's kernel takes of its plan."""
-    (rows, kv_heads), plan = done.shape, allocate(sizes.plan, done)
+    (rows, kv_heads), plan, page_size = done.shape, allocate(sizes.plan, done), inputs_of(call)["page_size"]
     planning = dict(
-        plan, **selection, done=done, tile_rows=sizes.queries, kv_heads=kv_heads, capacity=plan["entries"].shape[1],
-        max_share=sizes.max_share, max_context=0.0 if page_size % STEP_TOKENS else max_context,
-        page_size=page_size, LANES=sizes.lanes, BLOCKS=sizes.blocks, **target.VECTOR_OPTIONS,
+        plan, **selection_of(call), done=done, tile_rows=sizes.queries, kv_heads=kv_heads, page_size=page_size,
+        capacity=plan["entries"].shape[1], max_context=0.0 if page_size % STEP_TOKENS else config.max_context,
+        max_share=sizes.max_share, LANES=sizes.lanes, BLOCKS=sizes.blocks, **target.VECTOR_OPTIONS,
     )
-    planners = min(target.cores(done.device) * target.VECTOR_PROGRAMS_PER_CORE, len(plan["codes"]))
+    planners = min(cores * target.VECTOR_PROGRAMS_PER_CORE, len(plan["codes"]))
     chunk_rows = sizes.chunk_tiles * sizes.queries
     for start in range(0, rows, chunk_rows):
         count = min(chunk_rows, rows - start)
@@ -55,38 +55,34 @@ def planned_chunks(
                           ROWS=sizes.rows, LANES=sizes.lanes, HEADS=sizes.heads)
 
 
-def tile_path(
-    call: AttentionCall, config: TileConfig, inputs: Arguments, selection: Arguments,
-    out: Tensor, lse: Tensor, done: Tensor,
-) -> None:
-    sizes = sizes_of(call, config, FORWARD)
+def tile_path(call: AttentionCall, config: TileConfig, cores: int, out: Tensor, lse: Tensor, done: Tensor) -> None:
+    inputs, sizes = inputs_of(call), sizes_of(call, config, cores, FORWARD)
     workspace, parts = allocate(sizes.workspace, out), allocate(sizes.parts, out)
     tiles = inputs | _results(out, lse, done, parts)
-    for start, plan in planned_chunks(sizes, config.max_context, inputs["page_size"], selection, done):
+    for start, plan in planned_chunks(call, config, cores, sizes, done):
         launch(tile_kernel, sizes.programs, **from_row(start, tiles), **plan, **workspace, splits=sizes.splits,
                SEGMENT=config.segment, **target.TILE_OPTIONS | config.options)
     if parts:
-        _combine(inputs, out, lse, parts, done=done, scale=call.scale, lengths=plan["lengths"],
+        _combine(inputs, cores, out, lse, parts, done=done, scale=call.scale, lengths=plan["lengths"],
                  tile_rows=sizes.queries, SEGMENT=config.segment)
 
 
 def row_path(
-    call: AttentionCall, config: TileConfig, inputs: Arguments, selection: Arguments,
-    out: Tensor, lse: Tensor, done: Tensor | None,
+    call: AttentionCall, config: TileConfig, cores: int, out: Tensor, lse: Tensor, done: Tensor | None
 ) -> None:
-    (rows, q_heads, dim), cores = out.shape, target.cores(out.device)
+    (rows, q_heads, dim), inputs = out.shape, inputs_of(call)
     sizes = row_sizes(rows, q_heads, inputs["kv_heads"], dim, out.dtype, call.selection.width, cores,
                       not config.queries and not call.batch_invariant)
     parts = allocate(sizes.parts, out)
     block_size = call.selection.block_size if isinstance(call.selection, Blocks) else 0
-    arguments = dict(inputs, **selection, **_results(out, lse, done, parts), rows=rows, splits=sizes.splits,
+    arguments = dict(inputs, **selection_of(call), **_results(out, lse, done, parts), rows=rows, splits=sizes.splits,
                      share=sizes.share, block_size=block_size, table_page_size=inputs["page_size"], run=ROW_RUN)
     if done is None:  # Flags that are never read save compiling another kernel.
         arguments.update(done=lse.view(torch.int32), run=1)
     launch(row_kernel, sizes.programs, **arguments, **allocate(sizes.workspace, out), SEGMENT=ROW_SEGMENT,
            **target.TILE_OPTIONS)
     if parts:
-        _combine(inputs, out, lse, parts, done=None, scale=1.0, lengths=None, tile_rows=0, SEGMENT=0)
+        _combine(inputs, cores, out, lse, parts, done=None, scale=1.0, lengths=None, tile_rows=0, SEGMENT=0)
 
 
 def _results(out: Tensor, lse: Tensor, done: Tensor | None, parts: dict[str, Tensor]) -> Arguments:
@@ -96,8 +92,8 @@ def _results(out: Tensor, lse: Tensor, done: Tensor | None, parts: dict[str, Ten
     return dict(out=out, lse=lse, row_sums=None, done=done)
 
 
-def _combine(inputs: Arguments, out: Tensor, lse: Tensor, parts: dict[str, Tensor], **own: Any) -> None:
+def _combine(inputs: Arguments, cores: int, out: Tensor, lse: Tensor, parts: dict[str, Tensor], **own: Any) -> None:
     (splits, rows, _, dim), group, kv_heads = parts["accs"].shape, inputs["group"], inputs["kv_heads"]
-    launch(combine_kernel, min(target.cores(out.device) * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),
+    launch(combine_kernel, min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows * kv_heads),
            out=out, lse=lse, **parts, rows=rows, group=group, kv_heads=kv_heads, splits=splits,
            HEADS=heads_at_a_time(group), DIM=dim, **own, **target.VECTOR_OPTIONS)

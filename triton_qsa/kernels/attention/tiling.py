@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
@@ -108,7 +107,6 @@ def _parts(splits: int, rows: int, q_heads: int, dim: int) -> tuple[Buffer, ...]
     )
 
 
-@lru_cache(maxsize=1024)
 def tiling(
     config: TileConfig, rows: int, group: int, kv_heads: int, dim: int, dtype: torch.dtype, top_k: int, cores: int,
     pipeline: Pipeline = FORWARD,
@@ -166,7 +164,6 @@ def _row_workspace(programs: int, dim: int, dtype: torch.dtype) -> tuple[Buffer,
     )
 
 
-@lru_cache(maxsize=1024)
 def row_sizes(
     rows: int, q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype, columns: int, cores: int, may_split: bool
 ) -> RowSizes:

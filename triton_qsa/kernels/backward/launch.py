@@ -11,7 +11,7 @@ from triton_qsa.core.attention.arguments import AttentionCall
 from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.backward.arguments import BackwardCall, Gradients
 from triton_qsa.kernels.attention import staged
-from triton_qsa.kernels.attention.arguments import Arguments, from_row, inputs_of, selection_of, slot_gap
+from triton_qsa.kernels.attention.arguments import Arguments, from_row, inputs_of, slot_gap, with_dense_rows
 from triton_qsa.kernels.attention.gpu import launch as gpu
 from triton_qsa.kernels.attention.launch import may_tile
 from triton_qsa.kernels.backward.deltas import LINES, delta_kernel
@@ -27,15 +27,15 @@ STATISTICS = "lses", "deltas", "totals", "excesses", "squares"  # What the kerne
 Chunks = Iterator[tuple[int, Any, int, Arguments]]  # Each one's first row, kernel, programs and own arguments.
 
 
-def _staged(call: AttentionCall, config: TileConfig, page_size: int, done: Tensor) -> Chunks:
-    sizes = staged.sizes_of(call, config, PIPELINE)
+def _staged(call: AttentionCall, config: TileConfig, cores: int, done: Tensor) -> Chunks:
+    sizes = staged.sizes_of(call, config, cores, PIPELINE)
     own = allocate(sizes.workspace, done) | {"SEGMENT": config.segment} | target.TILE_OPTIONS
-    for start, plan in staged.planned_chunks(sizes, config.max_context, page_size, selection_of(call), done):
+    for start, plan in staged.planned_chunks(call, config, cores, sizes, done):
         yield start, backward_kernel, sizes.programs, plan | own
 
 
-def _fused(call: AttentionCall, config: TileConfig, page_size: int, done: Tensor) -> Chunks:
-    for start, programs, _, plan in gpu.planned_chunks(call, config, page_size, selection_of(call), done):
+def _fused(call: AttentionCall, config: TileConfig, cores: int, done: Tensor) -> Chunks:
+    for start, programs, _, plan in gpu.planned_chunks(call, config, cores, done):
         yield start, fused_backward_kernel, programs, plan | {"num_warps": 8, "num_stages": 1}
 
 
@@ -51,7 +51,7 @@ class Tiled(NamedTuple):
 def differentiate(call: BackwardCall, config: TileConfig, known_excesses: Tensor | None = None) -> Tiled:
     """With the excesses of an earlier run, the deltas are exact."""
     assert not PROBLEM, PROBLEM
-    forward, config = call.forward, config.safe_on_3_2() if target.LINE_3_2 else config
+    forward, config = with_dense_rows(call.forward), config.safe_on_3_2() if target.LINE_3_2 else config
     (rows, q_heads), new = call.lse.shape, call.lse.new_zeros
     result = Tiled(Gradients.zeros(forward), new(2, rows), new(rows, q_heads), new(rows))
     if not may_tile(forward, config):
@@ -62,7 +62,7 @@ def differentiate(call: BackwardCall, config: TileConfig, known_excesses: Tensor
     shared = dict(dk_dv=sums, sum_slots=sums.shape[1], sum_page_gap=slot_gap(forward))
     done = sums.new_empty((rows, kv_heads), dtype=torch.int32)  # The plan writes it.
     with target.launching_on(dq.device):
-        chunks = (_staged if config.staged else _fused)(forward, config, inputs["page_size"], done)
+        chunks = (_staged if config.staged else _fused)(forward, config, target.cores(dq.device), done)
         for start, kernel, programs, own in chunks:
             chunk = slice(start, start + own["rows"])
             grad = call.grad[chunk].contiguous()

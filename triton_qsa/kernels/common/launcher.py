@@ -13,11 +13,12 @@ def run(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
 
 
 _launcher: ContextVar[Launcher] = ContextVar("launcher", default=run)
+current = _launcher.get
 
 
 def launch(kernel: Any, programs: int, /, **arguments: Any) -> None:
     """The keywords are the kernel's parameters and the compiler's options."""
-    _launcher.get()(kernel, programs, arguments)
+    current()(kernel, programs, arguments)
 
 
 @contextmanager

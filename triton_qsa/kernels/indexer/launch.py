@@ -9,7 +9,7 @@ from torch import Tensor
 from triton_qsa.core.indexer.arguments import IndexerCall
 from triton_qsa.core.indexer.config import PAGE_STEP, SelectConfig
 from triton_qsa.core.sizes import DRAFT_ROWS, power_of_two, sort_size
-from triton_qsa.kernels.common import target
+from triton_qsa.kernels.common import replay, target
 from triton_qsa.kernels.common.launcher import launch
 from triton_qsa.kernels.common.workspace import Buffer, allocate
 from triton_qsa.kernels.indexer.join import join_kernel
@@ -69,27 +69,33 @@ def _parts(size: int) -> tuple[Buffer, ...]:
 
 
 def select(call: IndexerCall, config: SelectConfig) -> Tensor:
+    q, keys, table, firsts, lasts, top_k = call
+    table = table if table is None else table.contiguous()
+    dense = IndexerCall(q.contiguous(), keys, table, firsts.contiguous(), lasts.contiguous(), top_k)
+    with target.launching_on(q.device):
+        return replay.run(_select, dense, config, target.cores(q.device))[0]
+
+
+def _select(call: IndexerCall, config: SelectConfig, cores: int) -> tuple[Tensor]:
     config = config.safe_on_3_2() if target.LINE_3_2 else config
-    q, keys, table, top_k = call.q.contiguous(), call.keys, call.page_table, call.top_k
-    (rows, heads, dim), cores = q.shape, target.cores(q.device)
-    sizes = layout(call, config, cores)
+    q, keys, table, firsts, lasts, top_k = call
+    (rows, heads, dim), sizes = q.shape, layout(call, config, cores)
 
     out = q.new_empty((rows, top_k), dtype=torch.int32)
     workspace = allocate(_workspace(sizes, config.segment), q)
     parts = allocate(_parts(rows * sizes.splits * top_k), q) if sizes.splits > 1 else {}
     paging: dict[str, Any] = dict(page_table=None, page_stride=0, page_size=0, pages=0, requests=None)
     if table is not None:
-        paging = dict(page_table=table.contiguous(), page_stride=keys.stride(0), page_size=keys.shape[1],
+        paging = dict(page_table=table, page_stride=keys.stride(0), page_size=keys.shape[1],
                       pages=len(keys), requests=len(table))
 
-    with target.launching_on(q.device):
-        launch(select_kernel, sizes.programs, out=parts.get("part_indices", out), out_grades=parts.get("part_grades"),
-               q=q, firsts=call.firsts.contiguous(), lasts=call.lasts.contiguous(), limit=call.longest,
-               k_cache=keys, key_stride=keys.stride(-2), **paging, **workspace, products_again=workspace["products"],
-               rows=rows, tile_rows=sizes.tile_rows, top_k=top_k, splits=sizes.splits, HEADS=heads, DIM=dim,
-               SUMMED=config.summed, LINES=sizes.lines, STEP=sizes.step, SEGMENT=config.segment, KEPT=sizes.kept,
-               **target.TILE_OPTIONS | config.options)
-        if parts:
-            launch(join_kernel, min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows), out=out, **parts,
-                   rows=rows, top_k=top_k, splits=sizes.splits, SIZE=JOIN_SIZE, **target.VECTOR_OPTIONS)
-    return out
+    launch(select_kernel, sizes.programs, out=parts.get("part_indices", out), out_grades=parts.get("part_grades"),
+           q=q, firsts=firsts, lasts=lasts, limit=call.longest,
+           k_cache=keys, key_stride=keys.stride(-2), **paging, **workspace, products_again=workspace["products"],
+           rows=rows, tile_rows=sizes.tile_rows, top_k=top_k, splits=sizes.splits, HEADS=heads, DIM=dim,
+           SUMMED=config.summed, LINES=sizes.lines, STEP=sizes.step, SEGMENT=config.segment, KEPT=sizes.kept,
+           **target.TILE_OPTIONS | config.options)
+    if parts:
+        launch(join_kernel, min(cores * target.VECTOR_PROGRAMS_PER_CORE, rows), out=out, **parts,
+               rows=rows, top_k=top_k, splits=sizes.splits, SIZE=JOIN_SIZE, **target.VECTOR_OPTIONS)
+    return (out,)

@@ -9,14 +9,13 @@ from torch import Tensor
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks
 from triton_qsa.core.attention.config import TileConfig
 from triton_qsa.core.sizes import BLOCK_SIZE, sort_size
-from triton_qsa.kernels.attention.arguments import Arguments, from_row
+from triton_qsa.kernels.attention.arguments import Arguments, from_row, inputs_of, selection_of
 from triton_qsa.kernels.attention.gpu import plan
 from triton_qsa.kernels.attention.gpu.common import STEP_BLOCKS
 from triton_qsa.kernels.attention.gpu.fused import fused_tile_kernel
 from triton_qsa.kernels.attention.gpu.join import MAX_SPLITS, join_splits_kernel
 from triton_qsa.kernels.attention.gpu.rows import HEADS, split_row_kernel
 from triton_qsa.kernels.attention.tiling import fill_cores, padded_rows
-from triton_qsa.kernels.common import target
 from triton_qsa.kernels.common.launcher import launch
 
 PLAN_CHUNK = 2048  # Keys that are handled at a time. It holds the widest row.
@@ -40,10 +39,11 @@ def _results(
 
 
 def planned_chunks(
-    call: AttentionCall, config: TileConfig, page_size: int, selection: Arguments, done: Tensor
+    call: AttentionCall, config: TileConfig, cores: int, done: Tensor
 ) -> Iterator[tuple[int, int, int, Arguments]]:
     """Plans each chunk of the rows in turn. Yields its first row and jobs, the splits to fill the SMs, and its plan."""
-    (rows, kv_heads), cores, top_k = done.shape, target.cores(done.device), call.selection.width // BLOCK_SIZE
+    (rows, kv_heads), top_k = done.shape, call.selection.width // BLOCK_SIZE
+    selection, page_size = selection_of(call), inputs_of(call)["page_size"]
     queries, spare_cores, max_share = fill_cores(config, rows, kv_heads, cores)
     capacity = STEP_BLOCKS.value * ceil(queries * (top_k * max_share + 1) / STEP_BLOCKS.value)
     splits = max(min(spare_cores, ceil(capacity * BLOCK_SIZE / config.segment), MAX_SPLITS.value), 1)
@@ -64,11 +64,9 @@ def planned_chunks(
         yield start, ceil(count / queries) * kv_heads, splits, dict(union, rows=count, ROWS=padded)
 
 
-def tile_path(
-    call: AttentionCall, config: TileConfig, inputs: Arguments, selection: Arguments,
-    out: Tensor, lse: Tensor, done: Tensor,
-) -> None:
-    for start, jobs, splits, union in planned_chunks(call, config, inputs["page_size"], selection, done):
+def tile_path(call: AttentionCall, config: TileConfig, cores: int, out: Tensor, lse: Tensor, done: Tensor) -> None:
+    inputs = inputs_of(call)
+    for start, jobs, splits, union in planned_chunks(call, config, cores, done):
         chunk = slice(start, start + union["rows"])
         options = {"num_warps": union["ROWS"] // 16, "num_stages": 2} | config.options
         with _results(out[chunk], lse[chunk], done[chunk], splits, call.scale, inputs["group"]) as results:
@@ -77,10 +75,9 @@ def tile_path(
 
 
 def row_path(
-    call: AttentionCall, _config: TileConfig, inputs: Arguments, selection: Arguments,
-    out: Tensor, lse: Tensor, done: Tensor | None,
+    call: AttentionCall, _config: TileConfig, cores: int, out: Tensor, lse: Tensor, done: Tensor | None
 ) -> None:
-    tiled, wanted = done is not None, target.cores(out.device) * ROW_JOBS_PER_CORE
+    inputs, tiled, wanted = inputs_of(call), done is not None, cores * ROW_JOBS_PER_CORE
     jobs = len(out) * inputs["kv_heads"] * ceil(inputs["group"] / HEADS.value)
     steps = max(ceil(call.selection.width / ROW_TOKENS), 1)
     most = 1 if tiled or call.batch_invariant else min(ceil(wanted / jobs), MAX_SPLITS.value)
@@ -88,4 +85,4 @@ def row_path(
     block_size = call.selection.block_size if isinstance(call.selection, Blocks) else 0
     with _results(out, lse, None, splits, 1.0, inputs["group"]) as results:
         launch(split_row_kernel, min(jobs, wanted) if tiled else jobs * splits, **results, done=done, rows=len(out),
-               **inputs, **selection, block_size=block_size, TOKENS=ROW_TOKENS, num_warps=4, num_stages=1)
+               **inputs, **selection_of(call), block_size=block_size, TOKENS=ROW_TOKENS, num_warps=4, num_stages=1)
