@@ -109,7 +109,9 @@ def host():
             slots = batch.as_slots()
             show(f"triton token op, {name}", partial(triton_qsa.sparse_attention, *slots, backend="triton"))
         full = make_batch([Request(0, 8192)])
-        show("triton block op, 8,192 rows", partial(triton_qsa.block_sparse_attention, *full, backend="triton"))
+        call = partial(triton_qsa.block_sparse_attention, *full, backend="triton")
+        forget = sys.modules["triton_qsa.kernels.common.replay"].record.cache_clear
+        show("triton block op, 8,192 rows, then with new shapes", call, lambda: (forget(), call()))
         for name in list(SELECTION)[1::3]:
             show(f"triton selection, {name}", index_inputs(name).call("triton"))
         explain = partial(triton_qsa.explain, *slots, backend="triton")

@@ -43,7 +43,7 @@ class Backward(Attention):
         return BackwardInputs(self.batch(trial, device))
 
     def call(self, trial: Trial, inputs: Any, backend: str, return_lse: bool) -> Call:
-        if trial.name == "pack":
+        if inputs.packed:
             inputs.check_packed_forward(backend)
         call: Call = inputs.call(backend, blocks=trial.selection == "blocks")
         return call

@@ -31,6 +31,7 @@ class BackwardInputs(Inputs):
             self._slots = Documents.of(*pack[3:]).slots(slice(None), 1, len(batch.q)).int()
         else:
             self._qkv, self._blocks, self._slots = batch[:3], (list(batch[3:]), BLOCK_SIZE), batch.as_slots()[3]
+        self.packed = bool(pack)
         if scattered:
             self._slots = scatter(self._slots.cpu(), self._qkv[1].shape[:-2].numel()).to(self.device)
         out, lse = compute.attend_slots(*self._qkv, self._slots, None, TORCH, True, False, False)
