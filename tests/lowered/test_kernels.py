@@ -71,6 +71,14 @@ def test_no_nan_of_ours_reaches_the_cube(triton_run, configure, path):
     triton_run.slots(q, k, v, indices(slots), path="ttr" if path == "tile" else path)
 
 
+def test_rows_that_end_early_or_have_a_fault_in_either_vector_cores_part(triton_run, configure, cores):
+    configure(queries=0)
+    cores(1)
+    slots = torch.arange(1100).repeat(4, 1)
+    slots[0, 70:], slots[1, 1027:], slots[2, 700], slots[3, 130:], slots[3, 3] = -1, -1, 1100, -1, 1100
+    triton_run.slots(*tensors(4, 1100, (12, 1)), indices(slots), path="row")
+
+
 @pytest.mark.parametrize("changes", [*tuned(AttentionShape(12, 1)), {"unit_flag": True}], ids=str)
 def test_attention_as_the_tuner_may_configure_it(triton_run, configure, cores, changes):
     """Tiles that are gathered and read in place, whose last segments have one step, two and more."""

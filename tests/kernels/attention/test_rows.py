@@ -50,3 +50,27 @@ def test_a_batch_invariant_row_is_never_split(cores):
         cores(count)
         results.append(block_sparse_attention(*b, backend="triton", batch_invariant=True, return_lse=True))
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("last", [-1, 0, 14, 15, 16, 33, 49])
+def test_padding_at_a_rows_end_is_left_out_and_no_slot_with_it(rows, cores, last):
+    """The row's last index comes after a long gap. In the block op, the tail follows it."""
+    cores(1)
+    b = batch((401, 1), top_k=50)
+    kept = b.block_indices[0, last].clone()
+    b.block_indices[0, int(last > 0) :] = -1
+    b.block_indices[0, last] = kept if last >= 0 else -1
+    rows.blocks(b, path="row")
+    rows.slots(*tensors(1, 101), b.block_indices, path="row")
+
+
+@pytest.mark.interpreter
+def test_a_short_row_moves_no_more_for_its_padding_than_the_indices(triton_run, configure, cores, memory):
+    configure(queries=0)
+    cores(1)
+    traffic = []
+    for top_k in 32, 512:
+        b, memory.log = batch((100, 1), top_k=top_k), []
+        triton_run.blocks(b, path="row")
+        traffic.append(sum(len(addresses) for _, addresses in memory.log))
+    assert traffic[1] - traffic[0] < 2 * 512

@@ -17,7 +17,6 @@ from triton_qsa.kernels.attention.tile import tile_kernel
 from triton_qsa.kernels.attention.tiling import (
     FORWARD,
     ROW_RUN,
-    ROW_SEGMENT,
     Pipeline,
     Tiling,
     heads_at_a_time,
@@ -72,14 +71,14 @@ def row_path(
 ) -> None:
     (rows, q_heads, dim), inputs = out.shape, inputs_of(call)
     sizes = row_sizes(rows, q_heads, inputs["kv_heads"], dim, out.dtype, call.selection.width, cores,
-                      not config.queries and not call.batch_invariant)
+                      target.VECTOR_CORES.value, not config.queries and not call.batch_invariant)
     parts = allocate(sizes.parts, out)
     block_size = call.selection.block_size if isinstance(call.selection, Blocks) else 0
     arguments = dict(inputs, **selection_of(call), **_results(out, lse, done, parts), rows=rows, splits=sizes.splits,
                      share=sizes.share, block_size=block_size, table_page_size=inputs["page_size"], run=ROW_RUN)
     if done is None:  # Flags that are never read save compiling another kernel.
         arguments.update(done=lse.view(torch.int32), run=1)
-    launch(row_kernel, sizes.programs, **arguments, **allocate(sizes.workspace, out), SEGMENT=ROW_SEGMENT,
+    launch(row_kernel, sizes.programs, **arguments, **allocate(sizes.workspace, out), SEGMENT=sizes.segment,
            **target.TILE_OPTIONS)
     if parts:
         _combine(inputs, cores, out, lse, parts, done=None, scale=1.0, lengths=None, tile_rows=0, SEGMENT=0)

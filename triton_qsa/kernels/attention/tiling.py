@@ -11,11 +11,11 @@ from triton_qsa.core.attention.config import CODE_PADDING, WIDE_STEP_TOKENS, Til
 from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, power_of_two, sort_size
 from triton_qsa.kernels.common.workspace import Buffer
 
-WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's, and after it the row kernel's.
-TOTAL_BYTES = 115 * 2**20  # With the plan's. That leaves room for a long call's LSE and flags.
+WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's.
+TOTAL_BYTES = 115 * 2**20  # With the plan's, or later the row kernel's. A long call also has its LSE and flags.
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in a few chunks.
 
-ROW_SEGMENT = 512  # Columns that go through the row kernel's pipeline at a time.
+ROW_SEGMENT = 512  # The most columns whose slots a vector core of the row kernel finds at a time.
 ROW_HEADS = 16  # The smallest product that a cube or a tensor core does.
 ROW_RUN = 16  # A program of the row kernel looks at so many `done` flags in a row, which fill a line of its cache.
 
@@ -144,19 +144,20 @@ def tiling(
 class RowSizes:
     splits: int  # Programs that share a row.
     share: int  # The columns that each of them takes.
+    segment: int  # The columns that go through the pipeline at a time.
     programs: int
     workspace: tuple[Buffer, ...]
     parts: tuple[Buffer, ...]
 
 
-def _row_workspace(programs: int, dim: int, dtype: torch.dtype) -> tuple[Buffer, ...]:
+def _row_workspace(programs: int, segment: int, dim: int, dtype: torch.dtype) -> tuple[Buffer, ...]:
     """What the row kernel's stages pass to each other. The second size is the number of banks."""
     return (
-        Buffer("packed_k", (programs, 2, ROW_SEGMENT, dim), dtype),
-        Buffer("packed_v", (programs, 4, ROW_SEGMENT, dim), dtype),
-        Buffer("bias", (programs, 2 * 4, ROW_SEGMENT + ROW_HEADS), torch.int32),  # Each vector core has its own.
-        Buffer("scores", (programs, 2, ROW_HEADS, ROW_SEGMENT), torch.float32),
-        Buffer("weights", (programs, 2, ROW_HEADS, ROW_SEGMENT), dtype),
+        Buffer("packed_k", (programs, 2, segment, dim), dtype),
+        Buffer("packed_v", (programs, 4, segment, dim), dtype),
+        Buffer("bias", (programs, 4, segment + ROW_HEADS), torch.int32),
+        Buffer("scores", (programs, 2, ROW_HEADS, segment), torch.float32),
+        Buffer("weights", (programs, 2, ROW_HEADS, segment), dtype),
         Buffer("stats", (programs, 4, 2, ROW_HEADS), torch.float32),  # A segment's maxima and sums.
         Buffer("products", (programs, 2, ROW_HEADS, dim), torch.float32),
         Buffer("acc_stats", (programs, 1, 2, ROW_HEADS), torch.float32),  # The same two for all the segments so far.
@@ -165,15 +166,18 @@ def _row_workspace(programs: int, dim: int, dtype: torch.dtype) -> tuple[Buffer,
 
 
 def row_sizes(
-    rows: int, q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype, columns: int, cores: int, may_split: bool
+    rows: int, q_heads: int, kv_heads: int, dim: int, dtype: torch.dtype, columns: int, cores: int, vector_cores: int,
+    may_split: bool,
 ) -> RowSizes:
-    cores = min(cores, WORKSPACE_BYTES // sum(buffer.nbytes for buffer in _row_workspace(1, dim, dtype)))
+    longest = ROW_SEGMENT * vector_cores
+    cores = min(cores, TOTAL_BYTES // sum(buffer.nbytes for buffer in _row_workspace(1, longest, dim, dtype)))
     steps = max(ceil(columns / WIDE_STEP_TOKENS), 1)
     each = ceil(steps / max(cores // (rows * kv_heads), 1)) if may_split else steps
     splits = ceil(steps / each)
     programs = min(cores, rows * kv_heads * splits)
+    segment = ROW_SEGMENT if splits > 1 else longest  # A split is short, so it should fill the pipeline soon.
     return RowSizes(
-        splits, each * WIDE_STEP_TOKENS, programs,
-        workspace=_row_workspace(programs, dim, dtype),
+        splits, each * WIDE_STEP_TOKENS, segment, programs,
+        workspace=_row_workspace(programs, segment, dim, dtype),
         parts=_parts(splits, rows, q_heads, dim) if splits > 1 else (),
     )

@@ -23,6 +23,28 @@ def heads_left(done: tl.tensor, job: tl.tensor, run: tl.tensor, group: tl.tensor
 
 
 @triton.jit
+def _trim(indices: tl.tensor, width: tl.tensor, most: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Takes RUN indices at a time off the end while they are all negative, and fewer than `most` in all."""
+    padding = True
+    for _ in range(RUN, most, RUN):
+        if padding:
+            common = tl.load(indices + width - RUN)
+            for place in tl.static_range(1, RUN):
+                common &= tl.load(indices + width - RUN + place)
+            padding = common < 0
+            width -= tl.where(padding, RUN, 0)
+    return width
+
+
+@triton.jit
+def used_width(indices: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """A row's width without the padding at its end, and at least 1. It uses scalars, as the cube must know it too."""
+    RUN: tl.constexpr = 16
+    width = _trim(indices, width, width, RUN)
+    return _trim(indices, width, tl.minimum(width, RUN), 1)
+
+
+@triton.jit
 def locate(
     job: tl.tensor, kv_heads: tl.tensor, splits: tl.tensor, share: tl.tensor, width: tl.tensor,
     request_ids: tl.tensor, positions: tl.tensor, block_size: tl.tensor,
