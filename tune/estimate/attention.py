@@ -89,12 +89,17 @@ class Call:
         return (fetched + int(touched.sum())) * block_bytes
 
 
-def _sample(unions: Tensor, count: int) -> Tensor:
-    """With the tiles sorted by their unions and cut into equal shares, the most typical tile of each."""
-    shares = unions.argsort().tensor_split(min(count, len(unions)))
-    return torch.stack(
-        [share[(unions[share] - unions[share].float().mean()).abs().argmin()] for share in shares]
-    ).sort()[0]
+def _sample(sizes: Tensor, count: int) -> Tensor:
+    """With the tiles sorted by their sizes and cut into equal shares, the most typical tile of each."""
+    shares = sizes.argsort().tensor_split(min(count, len(sizes)))
+    typical = [share[(sizes[share] - sizes[share].float().mean()).abs().argmin()] for share in shares]
+    return torch.stack(typical).sort()[0]
+
+
+def _short_contexts(blocks: Blocks, tile_rows: int, max_context: float) -> Tensor:
+    """In blocks, for each full tile. Up to `max_context`, they decide how it is planned and what it reads in place."""
+    lasts = blocks.positions[tile_rows - 1 :: tile_rows]
+    return (lasts // BLOCK_SIZE).clamp(max=int(max_context * blocks.indices.shape[1]))
 
 
 def _record(call: Call, arguments: AttentionCall, config: TileConfig, cores: int) -> tuple[list[Launch], Tensor | None]:
@@ -179,7 +184,8 @@ def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, sample: bool = T
 
     # One program runs the most typical tile, and then that and some more. The last tile may be short.
     full = unions[: rows // tile_rows]
-    typical, others = _sample(full, 1), _sample(full, max(SAMPLED_JOBS // kv_heads, 3))
+    kinds = full + _short_contexts(call.blocks, tile_rows, config.max_context)
+    typical, others = _sample(kinds, 1), _sample(kinds, max(SAMPLED_JOBS // kv_heads, 3))
     one_core = sizes
     if sizes:
         workspace = tuple(buffer._replace(shape=(1, *buffer.shape[1:])) for buffer in sizes.workspace)
