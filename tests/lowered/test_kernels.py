@@ -55,6 +55,15 @@ def test_prefill_at_full_width(triton_run, configure, path):
     triton_run.both(b, path=path)
 
 
+def test_a_context_that_is_dense_only_at_its_start(triton_run, cores):
+    """The cube reads its first stretch in place. The second has no selected block, and the third has a few."""
+    cores(1)
+    b = batch((8300, 10), heads=(12, 1), top_k=300)
+    b.block_indices[:] = indices(torch.rand(10, 1024).topk(300).indices)
+    b.block_indices[:, 0] = indices(range(2048, 2068, 2))
+    triton_run.blocks(b, path="tile")
+
+
 def test_scores_that_outgrow_their_references(triton_run, cores):
     cores(1)
     triton_run.slots(*rising_scores(10, dim=256, tokens=2048), path="tile")

@@ -25,7 +25,7 @@ def draw_launch(draw, run, cores, q, k):
         queries=0 if run.only_rows else draw(st.just(config.queries) | st.integers(1, config.queries)),
         segment=draw(st.sampled_from([config.segment, 128] + [256, 1024] * config.staged)),
         max_share=draw(st.sampled_from([1.0] * 5 + [0.5])),
-        max_context=draw(st.sampled_from([2.0, 8.0, 0.0])),
+        max_context=draw(st.sampled_from([8.0, 2.0, 0.0])),
     )
     with forcing(config), record_paths() as paths:
         yield

@@ -1,6 +1,7 @@
 """The plan against Python's sets."""
 
 import pytest
+import torch
 
 from tests.support import batch, indices
 from triton_qsa import block_sparse_attention, sparse_attention
@@ -71,15 +72,35 @@ def test_wide_rows(plan, cores, top_k, prefix, rows, op):
     [
         ([(1000, 4)], 64, 251),
         ([(4090, 4)], 128, 1023),
-        ([(4100, 4)], 64, 0),
+        ([(4100, 10)], 64, 1027),
+        ([(4100, 2)], 64, 0),
         ([(1000, 4)], 32, 0),
         ([(900, 2)] * 2, 64, 0),
     ],
-    ids=["within the budget", "twice the budget", "longer", "small pages", "two requests"],
+    ids=["within the budget", "twice the budget", "two stretches", "two rows", "small pages", "two requests"],
 )
-def test_lists_a_short_context_whole(plan, requests, page_size, paged):
+def test_lists_a_short_context_whole(plan, cores, requests, page_size, paged):
+    cores(1)
     block_sparse_attention(*batch(*requests, top_k=512, page_size=page_size), backend="triton")
     assert plan["paged"].tolist() == [paged]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "paged", "length"),
+    [((832, 831, 900), 1024, 2755), ((831, 1024, 0), 0, 1855), ((900, 0, 1), 1024, 1025), ((900,) * 3, 3072, 3072)],
+    ids=str,
+)
+def test_lists_a_context_whole_as_far_as_it_is_dense(plan, cores, chosen, paged, length):
+    """So many blocks are chosen in each stretch of 1,024. The last row repeats a block, so it is left out."""
+    cores(1)
+    b = batch((12_267, 21), top_k=512)
+    b.positions[:] = 4 * 3072 - 1
+    blocks = torch.cat([1024 * stretch + torch.randperm(1024)[:count] for stretch, count in enumerate(chosen)])
+    b.block_indices[:] = indices(blocks[torch.arange(21 * 512) % len(blocks)]).view(21, 512)
+    b.block_indices[20, :20] = 2000
+    block_sparse_attention(*b, backend="triton")
+    assert (plan["paged"].tolist(), plan["lengths"].tolist()) == ([paged], [length])
+    assert listed(plan, 0) == expected(b.as_slots()[3][:20])
 
 
 def test_abandons_a_union_that_saves_too_little(plan, configure):

@@ -25,7 +25,7 @@ class TileConfig(KernelConfig, frozen=True):
     segment: Literal[128, 256, 512, 1024]
     # The largest union worth a tile, as a share of its rows' lists laid end to end.
     max_share: Annotated[float, Meta(gt=0, le=1)]
-    # The longest context to read whole, as a multiple of a row's selection.
+    # The longest context to plan from bitmaps, and to read whole where it is dense, as a multiple of a row's selection.
     max_context: Annotated[float, Meta(ge=0, le=MAX_QUERIES)]
     # The plan's workspace, which sets how many rows are planned and computed at a time.
     chunk_mib: Annotated[int, Meta(ge=1, le=MAX_CHUNK_MIB)] = MAX_CHUNK_MIB
@@ -48,4 +48,4 @@ def default_config(group: int, device_type: str) -> TileConfig:
     if device_type == "cuda":
         return TileConfig(queries, staged=False, segment=128, max_share=0.9, max_context=1.0)
     # Ascend pays by the copy, so a tile's gather of whole blocks beats the row path even with no sharing.
-    return TileConfig(queries, staged=True, segment=512, max_share=1.0, max_context=2.0)
+    return TileConfig(queries, staged=True, segment=512, max_share=1.0, max_context=8.0)

@@ -42,7 +42,7 @@ def planned_chunks(
     planning = dict(
         plan, **selection_of(call), done=done, tile_rows=sizes.queries, kv_heads=kv_heads, page_size=page_size,
         capacity=plan["entries"].shape[1], max_context=0.0 if page_size % STEP_TOKENS else config.max_context,
-        max_share=sizes.max_share, LANES=sizes.lanes, BLOCKS=sizes.blocks, **target.VECTOR_OPTIONS,
+        max_share=sizes.max_share, dense=sizes.dense, LANES=sizes.lanes, BLOCKS=sizes.blocks, **target.VECTOR_OPTIONS,
     )
     planners = min(cores * target.VECTOR_PROGRAMS_PER_CORE, len(plan["codes"]))
     chunk_rows = sizes.chunk_tiles * sizes.queries

@@ -48,6 +48,7 @@ class Tiling:
     splits: int  # Programs that share a union.
     programs: int
     max_share: float
+    dense: int
 
     # What the kernels are compiled for, as powers of two. None of these depends on the number of rows.
     rows: int  # (query, head) pairs in a tile.
@@ -82,9 +83,10 @@ class Pipeline(NamedTuple):
     workspace: Callable[[int, int, int, int, int, torch.dtype], tuple[Buffer, ...]]
     most_bytes: int
     may_split: bool
+    dense: int  # Reading 16 blocks in place costs about as much as gathering so many, with 20 cubes.
 
 
-FORWARD = Pipeline(_workspace, WORKSPACE_BYTES, may_split=True)
+FORWARD = Pipeline(_workspace, WORKSPACE_BYTES, may_split=True, dense=13)
 
 
 def _plan(tiles: int, queries: int, capacity: int, blocks: int, cores: int) -> tuple[Buffer, ...]:
@@ -130,10 +132,11 @@ def tiling(
     # Only one chunk may be split.
     splits = max(min(spare_cores, segments), 1) if pipeline.may_split and tiles * queries >= rows else 1
     programs = min(cores, tiles * kv_heads * splits)
+    dense = ceil(pipeline.dense * min(20 / cores, 1))  # The cubes limit reading in place, and the shared L2 gathering.
 
     return Tiling(
         queries=queries, chunk_tiles=tiles, segments=segments, splits=splits, programs=programs, max_share=max_share,
-        rows=tile_rows, lanes=lanes, heads=heads_at_a_time(group), blocks=blocks,
+        dense=dense, rows=tile_rows, lanes=lanes, heads=heads_at_a_time(group), blocks=blocks,
         plan=_plan(tiles, queries, capacity, blocks, cores),
         workspace=pipeline.workspace(programs, tile_rows, lanes, segment, dim, dtype),
         parts=_parts(splits, rows, group * kv_heads, dim) if splits > 1 else (),

@@ -3,14 +3,13 @@
 import triton
 import triton.language as tl
 
+from triton_qsa.kernels.attention.plan.bitmap import STRETCH, list_stretch
 from triton_qsa.kernels.attention.plan.entries import FILLED, append_blocks, append_tails, slots_of
 from triton_qsa.kernels.attention.plan.merge import collect, merge, next_codes, share_round
-from triton_qsa.kernels.attention.plan.sort import PADDING, code_of, pad_codes, sort_blocks, sort_slots
+from triton_qsa.kernels.attention.plan.sort import PADDING, pad_codes, sort_blocks, sort_slots
 from triton_qsa.kernels.common.indexing import (
     BLOCK_BITS,
-    BLOCK_SIZE,
     HUGE_INDEX,
-    LAST_TOKEN,
     is_under,
     largest,
     least,
@@ -22,39 +21,14 @@ from triton_qsa.kernels.common.indexing import (
 from triton_qsa.kernels.common.target import fence
 
 
-@triton.jit
-def _find_members(
-    blocks: tl.tensor, codes: tl.tensor, counts: tl.tensor, complete: tl.tensor, rows: tl.tensor, BLOCKS: tl.constexpr
-) -> tl.tensor:
-    """Which rows selected each of some logical blocks, by a binary search in each row's codes.
-
-    A row that skipped n of its `complete` blocks has block b at one of the places b - n to b. Within the budget,
-    n is 0.
-    """
-    wanted = code_of(blocks * BLOCK_SIZE + LAST_TOKEN).to(tl.float32, bitcast=True)
-    masks = tl.zeros_like(blocks)
-    for row in range(rows):
-        own = tl.load(codes + row * (BLOCKS + PADDING) + tl.arange(0, BLOCKS))
-        this = (tl.arange(0, counts.shape[0]) == row).to(tl.int32)
-        count, skipped = total(counts * this), total((complete - counts) * this)
-        if count > 0:
-            place = tl.minimum(tl.maximum(blocks - skipped, 0), count - 1)
-            for halving in range(1, 12):
-                if (BLOCKS >> halving > 0) & (BLOCKS >> halving <= skipped):
-                    ahead = tl.minimum(place + (BLOCKS >> halving), count - 1)
-                    place = tl.where(tl.gather(own, ahead, 0) <= wanted, ahead, place)
-            masks |= tl.where(tl.gather(own, place, 0) == wanted, 1 << row, 0)
-    return masks
-
-
 @triton.jit(do_not_specialize=["done", "indices", "request_ids", "positions", "page_table", "rows", "tile_rows",
                                "kv_heads", "width", "index_stride", "capacity", "requests", "table_stride",
-                               "table_width", "page_size", "pool_slots"])
+                               "table_width", "page_size", "pool_slots", "dense"])
 def plan_kernel(
     entries: tl.tensor, members: tl.tensor, lengths: tl.tensor, paged: tl.tensor, done: tl.tensor, codes: tl.tensor,
     cursors: tl.tensor, indices: tl.tensor,
     rows: tl.tensor, tile_rows: tl.tensor, kv_heads: tl.tensor, width: tl.tensor,
-    index_stride: tl.tensor, capacity: tl.tensor, max_share: tl.tensor, max_context: tl.tensor,
+    index_stride: tl.tensor, capacity: tl.tensor, max_share: tl.tensor, max_context: tl.tensor, dense: tl.tensor,
     request_ids: tl.tensor, positions: tl.tensor, page_table: tl.tensor, requests: tl.tensor, table_stride: tl.tensor,
     table_width: tl.tensor, page_size: tl.tensor, pool_slots: tl.tensor, LANES: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:
@@ -65,9 +39,10 @@ def plan_kernel(
                       `max_share` of the rows' own lists laid end to end, or a page is past the pool.
     paged    [tiles]  How many leading entries are all the blocks of a request, in order.
 
-    A context of at most `max_context` times a row's selection is listed whole, so that the cube can read its pages
-    in place. Otherwise the rows' codes merge, in rounds, so that no list has to fit on chip. With a page table, a
-    round serves one request, in logical order, so the order of the entries doesn't depend on where the pages lie.
+    A context of at most `max_context` times a row's selection is planned from bitmaps. As far as it is dense from its
+    start on, it is listed whole, so that the cube can read its pages in place. Otherwise the rows' codes merge, in
+    rounds, so that no list has to fit on chip. With a page table, a round serves one request, in logical order, so the
+    order of the entries doesn't depend on where the pages lie.
     """
     PIECE: tl.constexpr = 512  # Entries that are written at a time.
     RUNS: tl.constexpr = 8192 // LANES  # The same in a round, which has fewer blocks the more rows share them.
@@ -107,15 +82,14 @@ def plan_kernel(
             context, sole = largest(complete), largest(owners * listed)
             short = (context >= FILLED) & (context <= limit) & (context <= largest(counts) * max_context)
             if short & (largest((sole - owners) * listed) == 0):
-                remaining, whole = 0, context
-                for start in range(0, context, 2 * PIECE):
-                    blocks = tl.minimum(start + tl.arange(0, 2 * PIECE), context - 1)
-                    every = code_of(blocks * BLOCK_SIZE + LAST_TOKEN)
-                    slots = slots_of(every, page_table, sole, table_stride, page_size, pool_slots)
-                    whole = tl.where(total(tl.minimum(slots, 0)) < 0, tl.minimum(whole, start), whole)
-                    masks = _find_members(blocks, codes, counts, complete, live, BLOCKS)
-                    length, filler = append_blocks(own_entries, own_members, length, filler, slots, masks,
-                                                   context - start)
+                remaining, row_bits = 0, listed << lane
+                for start in range(0, context, STRETCH):
+                    blocks, masks, size, full = list_stretch(start, context, whole == start, dense, codes, row_bits,
+                                                             live, BLOCKS)
+                    if size > 0:
+                        slots = slots_of(blocks, page_table, sole, table_stride, page_size, pool_slots)
+                        whole += tl.where(full & (total(tl.minimum(slots, 0)) == 0), size, 0)
+                        length, filler = append_blocks(own_entries, own_members, length, filler, slots, masks, size)
 
         # A round finishes a request or takes a row's whole quota. (A `while` crashes the compilers of the 3.2 line.)
         firsts = tl.minimum(lane, live - 1) * (BLOCKS + PADDING)
