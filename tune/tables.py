@@ -44,7 +44,9 @@ def _worth_modelling(config: KernelConfig, search: Search) -> TypeGuard[TileConf
     changed = set(changes(config, search.base))
     if search.bucket.rows <= FEW_ROWS:
         return changed <= {"queries"}
-    return config.queries >= search.base.queries // 2 and changed <= {"queries", "max_context"}
+    # A lower `max_context` would tie on these workloads, and lose on the shorter contexts that their entries serve.
+    near = config.queries >= search.base.queries // 2 and config.max_context >= search.base.max_context / 2
+    return near and changed <= {"queries", "max_context"}
 
 
 def _modelled_us(call: Call, config: TileConfig, soc: Soc) -> float:
