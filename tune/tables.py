@@ -50,7 +50,11 @@ def _worth_modelling(config: KernelConfig, search: Search) -> TypeGuard[TileConf
 
 
 def _modelled_us(call: Call, config: TileConfig, soc: Soc) -> float:
-    return estimate(call, config, soc)[0].us(shipped()[MODELLED])
+    """Chips with as many cores, and as much to fetch from HBM, run the same steps at their own rates."""
+    alike = config, soc.cube_cores, call.pool_bytes_from_hbm(soc)
+    if alike not in call.estimates:
+        call.estimates[alike] = estimate(call, config, soc)[0]
+    return call.estimates[alike]._replace(soc=soc).us(shipped()[MODELLED])
 
 
 def _finalists(call: Call, search: Search) -> list[TileConfig]:

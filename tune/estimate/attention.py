@@ -40,6 +40,7 @@ class Call:
     heads: tuple[int, int]
     scattered: bool = False
     source: str = field(default_factory=best_source)
+    estimates: dict[Any, Estimate] = field(default_factory=dict)  # For a caller that models it on several chips.
 
     def __post_init__(self) -> None:
         self.unions, self.pool_bytes_from_hbm = cache(self._unions), cache(self._pool_bytes_from_hbm)
