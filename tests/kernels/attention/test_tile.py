@@ -22,7 +22,7 @@ def test_a_tile_that_is_left_out_between_two_that_are_not(triton_run, configure)
     triton_run.blocks(batch((90, 16), *decode, (70, 24), heads=(16, 1)), path="t" * 16 + "r" * 8 + "t" * 24)
 
 
-@pytest.mark.parametrize(("prefix", "gathered"), [(1100, 1), (1300, 17)], ids=["short context", "long context"])
+@pytest.mark.parametrize(("prefix", "gathered"), [(1100, 1), (2500, 19)], ids=["short context", "long context"])
 @pytest.mark.parametrize("heads_first", [False, True])
 def test_whole_pages_are_read_in_place(triton_run, memory, monkeypatch, prefix, gathered, heads_first):
     b = batch((prefix, 4), heads=(4, 2), top_k=150)
