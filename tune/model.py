@@ -18,7 +18,7 @@ from triton_qsa.bench.layer import print_layers
 from triton_qsa.bench.workloads import chosen_inputs, mean_context, valid_slots
 from triton_qsa.cli.options import add_inputs
 from triton_qsa.core.attention.config import TileConfig
-from triton_qsa.core.attention.op import BLOCK_OP, TOKEN_OP, AttentionShape
+from triton_qsa.core.attention.op import BLOCK_OP, TOKEN_OP, AttentionShape, tuned_rows
 from triton_qsa.core.backward.op import BLOCK_BACKWARD, TOKEN_BACKWARD
 from triton_qsa.core.indexer.config import SelectConfig
 from triton_qsa.core.indexer.op import IndexerShape, indexer_bucket
@@ -62,7 +62,8 @@ def model(args: argparse.Namespace, op: str, shapes: list[tuple[int, int]]) -> l
         for name, blocks, scattered in chosen_inputs(args):
             for heads in shapes if op == TOKEN_OP or not scattered else ():
                 table_tokens = blocks.page_table.shape[1] * PAGE_SIZE
-                bucket = bucket_of(op, SHAPES[op](*heads), *blocks.indices.shape, table_tokens)
+                shape, (rows, top_k) = SHAPES[op](*heads), blocks.indices.shape
+                bucket = bucket_of(op, shape, tuned_rows(op, shape, rows, len(blocks.page_table)), top_k, table_tokens)
                 config = first_config(bucket, standin_stack(args.soc))
                 assert isinstance(config, TileConfig)
                 call = Call(launches, op, blocks, heads, scattered, args.source)

@@ -13,8 +13,10 @@ from msgspec.structs import replace
 import triton_qsa
 from tests.support import DEVICE, ON_CPU, batch, every_other, indices, restart, tensors
 from triton_qsa import explain, explain_indexer, sparse_attention
+from triton_qsa.autotune.trials import Trial
 from triton_qsa.backends import BACKENDS
 from triton_qsa.backends.triton import record_paths
+from triton_qsa.bench.catalogue import Request
 from triton_qsa.core import machine
 from triton_qsa.core.attention.config import default_config
 from triton_qsa.core.attention.op import AttentionShape, attention_bucket
@@ -368,3 +370,16 @@ def test_a_row_path_that_was_never_timed_beside_cann_does_not_come_before_it(che
     winner = Result.of(replace(default_config(6, "npu"), queries=0), 100 if basis == "modelled" else None)
     lookup.store(machine.stack(DEVICE), lookup.user_folder(), [Entry.of(bucket, basis=basis, winner=winner)])
     assert call_with(page_size=30)[1]().backend == "cann"
+
+
+@pytest.mark.parametrize(
+    ("requests", "path"),
+    [([(900, 1)] * 128, "row"), ([(900, 4)] * 2, "row"), ([(900, 4)] * 8, "tile"), ([(900, 100)], "tile")],
+    ids=["decode", "a little verify", "verify", "a short prefill"],
+)
+def test_the_shipped_tables_plan_a_small_call_only_if_its_rows_share_requests(npu, requests, path):
+    b = batch(*requests, heads=(24, 2), dim=256, top_k=512)
+    decision = explain(*b[:4], page_table=b.page_table, backend="triton")
+    trial = Trial("", SHAPE, tuple(Request(*request) for request in requests))
+    assert decision.path == path
+    assert decision.config == lookup.first_config(trial.bucket, machine.stack(DEVICE))

@@ -6,6 +6,7 @@ from pathlib import Path
 from triton_qsa.bench.catalogue import TOP_K, Request
 from triton_qsa.bench.workloads import make_blocks, page_window
 from triton_qsa.core.attention.arguments import Blocks
+from triton_qsa.core.attention.op import tuned_rows
 from triton_qsa.core.op import Bucket, Shape, bucket_of
 from triton_qsa.core.recordings import read_windows
 
@@ -61,4 +62,5 @@ class Trial:
     def bucket(self) -> Bucket:
         rows, context = self.size
         form = self.shape.forms["slots" if self.selection == "scattered" else self.selection]
-        return bucket_of(form, self.shape, rows, self.top_k, context)
+        requests = self.source.copies if isinstance(self.source, Window) else len(self.source)
+        return bucket_of(form, self.shape, tuned_rows(form, self.shape, rows, requests), self.top_k, context)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from triton_qsa.core import machine
-from triton_qsa.core.attention.op import AttentionShape, attention_bucket
+from triton_qsa.core.attention.op import BLOCK_OP, AttentionShape, attention_bucket, tuned_rows
 from triton_qsa.core.attention.paths import PAGED_MODULE, paged_cause, row_cause
 from triton_qsa.core.op import Case
 from triton_qsa.core.sizes import BLOCK_SIZE, DOCUMENT_PAGE, MAX_INDEX
@@ -151,7 +151,11 @@ def describe(
     """The case of a call, from its shapes alone. The token op has no page table."""
     device, (rows, q_heads, dim), pool = q.device, q.shape, k_cache.shape
     shape = AttentionShape(q_heads, pool[-2], dim, machine.dtype_name(q.dtype))
-    bucket = attention_bucket(shape, rows, width, None if page_table is None else page_table.shape[1] * pool[1])
+    if page_table is None:
+        bucket = attention_bucket(shape, rows, width, None)
+    else:
+        requests, pages = page_table.shape
+        bucket = attention_bucket(shape, tuned_rows(BLOCK_OP, shape, rows, requests), width, pages * pool[1])
     k_strides, v_strides = k_cache.stride(), v_cache.stride()
     dense_dim = k_strides[-1] == v_strides[-1] == 1
     cause = row_cause(k_cache, v_cache, q_heads // pool[-2], width, None if page_table is None else block_size, scale)

@@ -7,13 +7,15 @@ from msgspec.structs import replace
 from triton_qsa.core.attention.config import TileConfig, default_config
 from triton_qsa.core.attention.paths import size_cause
 from triton_qsa.core.op import Bucket, Case, Shape, bucket_of
-from triton_qsa.core.sizes import BLOCK_SIZE, SHIPPED_SHAPES, row_width
+from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, SHIPPED_SHAPES, row_width
 
 if TYPE_CHECKING:
     import torch
 
 ATTENTION = "attention"
 BLOCK_OP, TOKEN_OP = "block_sparse_attention", "sparse_attention"
+FEW_JOBS = 64  # (row, KV head) pairs. With fewer, a plan costs more than sharing saves.
+CHUNK_ROWS = 256  # The smallest bucket that is tuned on prefill. Those under it are tuned on decode.
 
 
 class AttentionShape(Shape, frozen=True):
@@ -46,6 +48,12 @@ class AttentionShape(Shape, frozen=True):
 
     def contexts(self, form: str) -> tuple[int, ...]:
         return (0,) if form == TOKEN_OP else super().contexts(form)
+
+
+def tuned_rows(form: str, shape: Shape, rows: int, requests: int) -> int:
+    """The rows that a call is tuned as. If its page table shows that rows share requests, it counts as prefill."""
+    shared = form == BLOCK_OP and rows >= DRAFT_ROWS * requests and rows * shape.kv_heads >= FEW_JOBS
+    return max(rows, CHUNK_ROWS) if shared else rows
 
 
 def attention_bucket(shape: Shape, rows: int, width: int, table_tokens: int | None) -> Bucket:
