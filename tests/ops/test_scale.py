@@ -117,7 +117,7 @@ def test_threads_get_their_own_results(run):
             assert reference.mismatch(result, reference.attention(*b[:3], b.as_slots()[3].tolist())) is None
 
 
-def test_no_workspace_outlives_its_call(triton_run, monkeypatch):
+def test_no_workspace_outlives_its_call(triton_run, memory, monkeypatch):
     """So no thread, stream or device can share it: torch's allocator keeps a stream's memory to that stream."""
     workspace, new_empty = [], torch.Tensor.new_empty
 
@@ -131,10 +131,13 @@ def test_no_workspace_outlives_its_call(triton_run, monkeypatch):
         lambda: block_sparse_attention(*b, backend="triton"),
         lambda: select_blocks(b.q, b.k_cache.flatten(0, 1), b.request_ids, b.positions, 8, backend="triton"),
     ]
+    for call in calls:  # A first call also makes tensors that have no data.
+        call()
     monkeypatch.setattr(torch.Tensor, "new_empty", watched)
     for call in calls * 2:
         workspace.append([])
         call()
     gc.collect()
-    assert min(map(len, workspace)) >= 2
+    assert len(workspace[2]) == len(workspace[0]) > (10 if memory else 2)  # `memory` keeps the buffers apart.
+    assert len(workspace[3]) == len(workspace[1]) > (5 if memory else 1)
     assert not any(alive() is not None for each in workspace for alive in each)
