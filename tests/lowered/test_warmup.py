@@ -1,5 +1,6 @@
 """Nothing compiles after warm-up."""
 
+from collections import Counter
 from itertools import product
 
 import pytest
@@ -21,7 +22,7 @@ def specialisations(lowered, launches, monkeypatch):
     change(monkeypatch, "triton", limits=lambda _: None)  # The tensors are on the CPU.
 
     def take():
-        found = {id(launch.compiled) for launch in launches}
+        found = {(launch.kernel.__name__, id(launch.compiled)) for launch in launches}
         launches.clear()
         return found
 
@@ -32,9 +33,10 @@ def test_attention(specialisations):
     dtypes = torch.int32, torch.int32, torch.int32, torch.int64
     triton_qsa.warmup(24, 2, index_dtypes=dtypes, device="cpu", backend="triton")
     warm = specialisations()
-    # Each op has a plan at three widths, and a row kernel. Both use the tile kernel, with and without splits, at two
-    # heights. The 3.6 line's table also splits rows, and the other's has a third tile. Each has two kinds of combine.
-    assert len(warm) == 2 * (3 + 1) + 2 * 2 + 2 + 2
+    # Each op has a plan at three widths, and a row kernel with and without splits. They share the tile kernel, with and
+    # without splits, and a combine for each path.
+    counts = Counter(kernel for kernel, _ in warm)
+    assert counts == {"plan_kernel": 2 * 3, "row_kernel": 2 * 2, "tile_kernel": 2, "combine_kernel": 2}
 
     sizes = (1, 5, 1), (3, 200, 16), (16, 1008, 17), (17, 2000, 2048), (1000, 3000, 600), (2, 9, 3000)
     for rows, prefix, top_k in sizes:
