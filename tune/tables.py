@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeGuard
@@ -25,7 +25,7 @@ from triton_qsa.dispatch import lookup, table
 from triton_qsa.dispatch.table import Candidate, Entry, Result, Table
 from tune.chip.rates import MODELLED, SOCS, Soc, shipped
 from tune.estimate.attention import Call, estimate
-from tune.estimate.call import LoweringError
+from tune.estimate.call import Estimate, LoweringError
 from tune.processes import in_new_processes
 from tune.standin_device import A5, standin_device, standin_stack
 
@@ -35,6 +35,8 @@ FINALISTS = 2  # Of the block op on that SoC. Only they are modelled for the tok
 FEW_ROWS = 128
 NOTE = "Made by `python -m tune.tables`. Every time is modelled; nothing here has run on an NPU."
 A5_NOTE = "Made by `python -m tune.tables` from the 910C's choices. They lower for the 950, and none has been timed."
+
+Timer = Callable[[TileConfig, Soc], float]
 
 
 def _worth_modelling(config: KernelConfig, search: Search) -> TypeGuard[TileConfig]:
@@ -49,20 +51,25 @@ def _worth_modelling(config: KernelConfig, search: Search) -> TypeGuard[TileConf
     return near and changed <= {"queries", "max_context"}
 
 
-def _modelled_us(call: Call, config: TileConfig, soc: Soc) -> float:
+def _timer(call: Call) -> Timer:
     """Chips with as many cores, and as much to fetch from HBM, run the same steps at their own rates."""
-    alike = config, soc.cube_cores, call.pool_bytes_from_hbm(soc)
-    if alike not in call.estimates:
-        call.estimates[alike] = estimate(call, config, soc)[0]
-    return call.estimates[alike]._replace(soc=soc).us(shipped()[MODELLED])
+    estimates: dict[Hashable, Estimate] = {}
+
+    def modelled_us(config: TileConfig, soc: Soc) -> float:
+        alike = config, soc.cube_cores, call.pool_bytes_from_hbm(soc)
+        if alike not in estimates:
+            estimates[alike] = estimate(call, config, soc)[0]
+        return estimates[alike]._replace(soc=soc).us(shipped()[MODELLED])
+
+    return modelled_us
 
 
-def _finalists(call: Call, search: Search) -> list[TileConfig]:
+def _finalists(modelled_us: Timer, search: Search) -> list[TileConfig]:
     times: dict[Candidate, float] = {}
     failed: list[Candidate] = []
     while config := next((c for c in search.untried(times, failed) if _worth_modelling(c, search)), None):
         try:
-            times[config] = _modelled_us(call, config, SOCS[SEARCHED_SOC])
+            times[config] = modelled_us(config, SOCS[SEARCHED_SOC])
         except LoweringError:
             failed.append(config)
     distinct: dict[float, TileConfig] = {}  # A change that makes no difference here is no runner-up.
@@ -85,12 +92,12 @@ def _entries(shapes: Sequence[tuple[int, int]], workloads: Sequence[str] | None)
             # The block op's come first.
             trials = sorted(Attention().tuning_trials(AttentionShape(*pair), TOP_K, tiny=False).items())
             for bucket, trial in (item for item in trials if not workloads or item[1].name in workloads):
-                call, search = Call(launches, bucket.form, trial.blocks(), pair), _search(bucket)
+                modelled_us, search = _timer(Call(launches, bucket.form, trial.blocks(), pair)), _search(bucket)
                 if bucket.form == BLOCK_OP:
-                    finalists[trial.name] = _finalists(call, search)
+                    finalists[trial.name] = _finalists(modelled_us, search)
                 for name, soc in OWN_TABLES.items():
                     times: dict[Candidate, float] = {
-                        config: _modelled_us(call, config, soc) for config in finalists[trial.name]
+                        config: modelled_us(config, soc) for config in finalists[trial.name]
                     }
                     winner, *rest = (Result.of(config, times[config]) for config in search.ranked(times))
                     entry = Entry.of(bucket, basis="modelled", note=trial.name, winner=winner, runners_up=tuple(rest))

@@ -374,8 +374,14 @@ def test_a_row_path_that_was_never_timed_beside_cann_does_not_come_before_it(che
 
 @pytest.mark.parametrize(
     ("requests", "path"),
-    [([(900, 1)] * 128, "row"), ([(900, 4)] * 2, "row"), ([(900, 4)] * 8, "tile"), ([(900, 100)], "tile")],
-    ids=["decode", "a little verify", "verify", "a short prefill"],
+    [
+        pytest.param([(900, 1)] * 128, "row", id="decode"),
+        pytest.param([(9, 1)] * 300, "row", id="much decode"),
+        pytest.param([(9, 1)] * 1025, "tile", id="too many rows for decode"),
+        pytest.param([(900, 4)] * 2, "row", id="a little verify"),
+        pytest.param([(900, 4)] * 8, "tile", id="verify"),
+        pytest.param([(900, 100)], "tile", id="a short prefill"),
+    ],
 )
 def test_the_shipped_tables_plan_a_small_call_only_if_its_rows_share_requests(npu, requests, path):
     b = batch(*requests, heads=(24, 2), dim=256, top_k=512)

@@ -19,7 +19,7 @@ from triton_qsa.core.backward.arguments import BackwardCall
 from triton_qsa.core.backward.op import TOKEN_BACKWARD, BackwardShape
 from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.kernels.attention.plan import PLAN_KERNELS
-from triton_qsa.kernels.attention.tiling import FORWARD, Tiling, tiling
+from triton_qsa.kernels.attention.tiling import FORWARD, Tiling
 from tune.chip import rates
 from tune.chip.core import Program
 from tune.chip.run import PLAIN, best_source, execute
@@ -40,7 +40,6 @@ class Call:
     heads: tuple[int, int]
     scattered: bool = False
     source: str = field(default_factory=best_source)
-    estimates: dict[Any, Estimate] = field(default_factory=dict)  # For a caller that models it on several chips.
 
     def __post_init__(self) -> None:
         self.unions, self.pool_bytes_from_hbm = cache(self._unions), cache(self._pool_bytes_from_hbm)
@@ -161,13 +160,14 @@ def _deal(launch: Launch, work: Tensor) -> tuple[list[Load], int]:
 def estimate(call: Call, config: TileConfig, soc: rates.Soc, *, sample: bool = True) -> tuple[Estimate, float]:
     """With the share of rows on the tile path. The 910B's and the 910C's cores are alike, so any stand-in will do."""
     rows, (q_heads, kv_heads) = len(call.blocks.indices), call.heads
-    real, _ = _record(call, call.arguments(torch.arange(rows), "meta"), config, soc.cube_cores)
+    arguments = call.arguments(torch.arange(rows), "meta")
+    real, _ = _record(call, arguments, config, soc.cube_cores)
     sizes, tile_rows = None, 1  # With no tile path, each row is sampled as a tile would be.
     if config.queries:
+        from triton_qsa.kernels.attention.staged import sizes_of
         from triton_qsa.kernels.backward.tile import PIPELINE
 
-        shape = q_heads // kv_heads, kv_heads, DIM, torch.bfloat16, call.blocks.indices.shape[1]
-        sizes = tiling(config, rows, *shape, soc.cube_cores, PIPELINE if call.backward else FORWARD)
+        sizes = sizes_of(arguments, config, soc.cube_cores, PIPELINE if call.backward else FORWARD)
         tile_rows = sizes.queries
     unions, pool_bytes = call.unions(tile_rows), call.pool_bytes_from_hbm(soc)
 

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 import torch
 
-from tests.kernels.dry_run import DryRun
+from tests.kernels.dry_run import DryRun, empty_call
 from tests.support import batch, indices, restart
 from triton_qsa import block_sparse_attention
 from triton_qsa.autotune.attention import Attention
@@ -14,7 +14,7 @@ from triton_qsa.core.attention.config import default_config
 from triton_qsa.core.attention.op import AttentionShape
 from triton_qsa.core.sizes import SHIPPED_SHAPES
 from triton_qsa.kernels.attention import staged
-from triton_qsa.kernels.attention.tiling import tiling
+from triton_qsa.kernels.attention.tiling import FORWARD, tiling
 from triton_qsa.kernels.common.launcher import compiling_only
 
 
@@ -45,6 +45,17 @@ def test_the_row_path_alone_takes_at_most_two_launches(monkeypatch, op, rows, gr
     dry = DryRun(monkeypatch, 20)
     dry.attend(op, rows, (24, 2), 512, queries=0)
     assert (dry.grids, dry.ops) == (grids, [])
+
+
+@pytest.mark.parametrize(
+    ("rows", "requests", "tile_rows"),
+    [(512, 128, 4), (384, 128, 3), (400, 200, 2), (400, 400, 10), (400, 101, 10), (400, 2, 10), (8000, 2000, 10)],
+)
+def test_in_verify_each_request_has_a_tile_of_its_own(rows, requests, tile_rows):
+    call = empty_call("blocks", rows, (24, 2), 512)
+    selection = call.selection._replace(page_table=call.selection.page_table[:1].expand(requests, -1))
+    sizes = staged.sizes_of(call._replace(selection=selection), default_config(12, "npu"), 20, FORWARD)
+    assert (sizes.queries, sizes.rows) == (tile_rows, 128)
 
 
 @pytest.mark.parametrize("op", ["blocks", "slots"])

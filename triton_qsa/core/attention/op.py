@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from triton_qsa.core.attention.config import TileConfig, default_config
 from triton_qsa.core.attention.paths import size_cause
 from triton_qsa.core.op import Bucket, Case, Shape, bucket_of
-from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, SHIPPED_SHAPES, row_width
+from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, SHIPPED_SHAPES, is_decode, row_width
 
 if TYPE_CHECKING:
     import torch
@@ -16,6 +16,7 @@ ATTENTION = "attention"
 BLOCK_OP, TOKEN_OP = "block_sparse_attention", "sparse_attention"
 FEW_JOBS = 64  # (row, KV head) pairs. With fewer, a plan costs more than sharing saves.
 CHUNK_ROWS = 256  # The smallest bucket that is tuned on prefill. Those under it are tuned on decode.
+MAX_DECODE_ROWS = 1024  # A larger call is prefill, though its page table may have many lines that no row uses.
 
 
 class AttentionShape(Shape, frozen=True):
@@ -50,9 +51,19 @@ class AttentionShape(Shape, frozen=True):
         return (0,) if form == TOKEN_OP else super().contexts(form)
 
 
+def rows_per_request(rows: int, requests: int) -> int | None:
+    """The rows of each request, if the sizes are those of plain decode or of verify. `requests` are a table's lines."""
+    even = 0 < rows <= MAX_DECODE_ROWS and is_decode(rows, requests) and rows % requests == 0
+    return rows // requests if even else None
+
+
 def tuned_rows(form: str, shape: Shape, rows: int, requests: int) -> int:
-    """The rows that a call is tuned as. If its page table shows that rows share requests, it counts as prefill."""
-    shared = form == BLOCK_OP and rows >= DRAFT_ROWS * requests and rows * shape.kv_heads >= FEW_JOBS
+    """The rows that a call is tuned as. The block op's page table shows whether its rows can share their reads."""
+    if form != BLOCK_OP:
+        return rows
+    if rows_per_request(rows, requests) == 1:
+        return min(rows, CHUNK_ROWS // 2)
+    shared = rows >= DRAFT_ROWS * requests and rows * shape.kv_heads >= FEW_JOBS
     return max(rows, CHUNK_ROWS) if shared else rows
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from triton_qsa.core.attention.arguments import AttentionCall, Blocks
 from triton_qsa.core.attention.config import STEP_TOKENS, TileConfig
+from triton_qsa.core.attention.op import rows_per_request
 from triton_qsa.core.sizes import BLOCK_SIZE
 from triton_qsa.kernels.attention.arguments import Arguments, from_row, inputs_of, selection_of
 from triton_qsa.kernels.attention.combine import combine_kernel
@@ -29,9 +30,11 @@ from triton_qsa.kernels.common.workspace import allocate
 
 
 def sizes_of(call: AttentionCall, config: TileConfig, cores: int, pipeline: Pipeline) -> Tiling:
-    (rows, q_heads, dim), kv_heads = call.q.shape, call.k_cache.shape[2]
-    return tiling(config, rows, q_heads // kv_heads, kv_heads, dim, call.q.dtype, call.selection.width // BLOCK_SIZE,
-                  cores, pipeline)
+    """In verify, each request gets a tile of its own. A tile that ends inside a request gathers its blocks again."""
+    (rows, q_heads, dim), kv_heads, selection = call.q.shape, call.k_cache.shape[2], call.selection
+    each = rows_per_request(rows, len(selection.page_table)) if isinstance(selection, Blocks) else None
+    return tiling(config, rows, q_heads // kv_heads, kv_heads, dim, call.q.dtype, selection.width // BLOCK_SIZE,
+                  cores, pipeline, each if each and each > 1 else config.queries)
 
 
 def planned_chunks(

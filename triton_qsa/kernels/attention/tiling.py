@@ -6,14 +6,16 @@ from math import ceil
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
-from triton_qsa.core.attention.config import CODE_PADDING, WIDE_STEP_TOKENS, TileConfig
+from triton_qsa.core.attention.config import CODE_PADDING, MAX_QUERIES, WIDE_STEP_TOKENS, TileConfig
 from triton_qsa.core.sizes import BLOCK_SIZE, DRAFT_ROWS, power_of_two, sort_size
 from triton_qsa.kernels.common.workspace import Buffer
 
 WORKSPACE_BYTES = 66 * 2**20  # The tile kernel's.
 TOTAL_BYTES = 115 * 2**20  # With the plan's, or later the row kernel's. A long call also has its LSE and flags.
 MAX_ENTRIES_PER_ROW = 1280  # Caps a union, so that 8,192 of the widest rows are planned in a few chunks.
+DENSE = 13  # Reading 16 blocks in place costs about as much as gathering so many, with 20 cubes.
 
 ROW_SEGMENT = 512  # The most columns whose slots a vector core of the row kernel finds at a time.
 ROW_HEADS = 16  # The smallest product that a cube or a tensor core does.
@@ -83,10 +85,9 @@ class Pipeline(NamedTuple):
     workspace: Callable[[int, int, int, int, int, torch.dtype], tuple[Buffer, ...]]
     most_bytes: int
     may_split: bool
-    dense: int  # Reading 16 blocks in place costs about as much as gathering so many, with 20 cubes.
 
 
-FORWARD = Pipeline(_workspace, WORKSPACE_BYTES, may_split=True, dense=13)
+FORWARD = Pipeline(_workspace, WORKSPACE_BYTES, may_split=True)
 
 
 def _plan(tiles: int, queries: int, capacity: int, blocks: int, cores: int) -> tuple[Buffer, ...]:
@@ -111,15 +112,17 @@ def _parts(splits: int, rows: int, q_heads: int, dim: int) -> tuple[Buffer, ...]
 
 def tiling(
     config: TileConfig, rows: int, group: int, kv_heads: int, dim: int, dtype: torch.dtype, top_k: int, cores: int,
-    pipeline: Pipeline = FORWARD,
+    pipeline: Pipeline = FORWARD, most_rows: int = MAX_QUERIES,
 ) -> Tiling:
+    """`most_rows` limits a tile as `config.queries` does, but compiles no other kernel."""
     tile_rows, lanes = padded_rows(config.queries, group), power_of_two(config.queries, 16)
     segment, room = config.segment, config.chunk_mib * 2**20
     per_program = sum(buffer.nbytes for buffer in pipeline.workspace(1, tile_rows, lanes, segment, dim, dtype))
     cores = min(cores, pipeline.most_bytes // per_program)
     room = min(room, TOTAL_BYTES - cores * per_program)
 
-    queries, spare_cores, max_share = fill_cores(config, rows, kv_heads, cores)
+    limited = replace(config, queries=min(config.queries, most_rows))
+    queries, spare_cores, max_share = fill_cores(limited, rows, kv_heads, cores)
     most = max(config.queries * MAX_ENTRIES_PER_ROW, DRAFT_ROWS * (top_k + 1))  # Small tiles hold unshared rows.
     entries = min(queries * (top_k * max_share + 1), most)
     segments = ceil(entries / (segment // BLOCK_SIZE))
@@ -132,7 +135,7 @@ def tiling(
     # Only one chunk may be split.
     splits = max(min(spare_cores, segments), 1) if pipeline.may_split and tiles * queries >= rows else 1
     programs = min(cores, tiles * kv_heads * splits)
-    dense = ceil(pipeline.dense * min(20 / cores, 1))  # The cubes limit reading in place, and the shared L2 gathering.
+    dense = ceil(DENSE * min(20 / cores, 1))  # The cubes limit reading in place, and the shared L2 gathering.
 
     return Tiling(
         queries=queries, chunk_tiles=tiles, segments=segments, splits=splits, programs=programs, max_share=max_share,

@@ -39,7 +39,7 @@ def _workspace(programs: int, rows: int, lanes: int, segment: int, dim: int, dty
     )
 
 
-PIPELINE = Pipeline(_workspace, 103 * 2**20, may_split=False, dense=13)
+PIPELINE = Pipeline(_workspace, 103 * 2**20, may_split=False)
 
 
 @triton.jit(do_not_specialize=["lses", "deltas", "totals", "excesses", "squares", "rows", "tile_rows", "group",
