@@ -75,7 +75,7 @@ def test_wide_rows(plan, cores, top_k, prefix, rows, op):
         ([(4100, 10)], 64, 1027),
         ([(4100, 2)], 64, 0),
         ([(1000, 4)], 32, 0),
-        ([(900, 2)] * 2, 64, 0),
+        ([(900, 2), (900, 3)], 64, 0),
     ],
     ids=["within the budget", "twice the budget", "two stretches", "two rows", "small pages", "two requests"],
 )
