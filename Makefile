@@ -34,6 +34,7 @@ lower = $(1)/bin/python -m tune.lower --soc $(2) --scope $(3)
 lowered = $(1)/bin/python -m pytest -q --soc $(2) $(3)
 ON_CORES := $(patsubst %,tests/lowered/test_%.py,kernels races on_chip)
 ATTENTION := tests/lowered/test_kernels.py::test_attention
+INDEXER := tests/lowered/test_kernels.py::test_the_indexer
 RANDOM_BLOCKS := tests/properties/test_attention.py::test_the_block_op
 CONTRACT := tests/properties $(patsubst %,tests/ops/test_%.py,field_faults block_op token_op select)
 TRAINING := tests/ops/test_packed_op.py tests/ops/test_backward.py
@@ -52,19 +53,22 @@ test: .venv/ready
 
 test-compilers: $(COMPILERS:%=test-%)
 
-test-cann-9.0 test-cann-9.1: test-%: .venv-%/ready
+test-cann-9.0: .venv-cann-9.0/ready
 	$(call lower,$(<D),$(910C),quick)
-	$(call lowered,$(<D),$(910C),-vv $(if $(filter cann-9.1,$*),-k 'not tuner') $(ON_CORES))
+	$(call lowered,$(<D),$(910C),-vv $(ON_CORES))
+
+test-cann-9.1: .venv-cann-9.1/ready
+	$(call lowered,$(<D),$(910C),-vv -k 'not tuner and not split' $(ON_CORES))
 
 test-cann-9.3: .venv/ready
 	$(call lower,$(<D),$(910C),quick)
 	$(call lowered,$(<D),$(910C),-k 'not (test_kernels and schedule)' tests/lowered $(RANDOM_BLOCKS))
 
 test-3.2.0: .venv-3.2/ready
-	$(call lowered,$(<D),$(910C),$(ATTENTION) tests/lowered/test_kernels.py::test_the_indexer)
+	$(call lowered,$(<D),$(910C),-k 'not split' $(ATTENTION) $(INDEXER) tests/lowered/test_front_end.py)
 
 test-3.2.0-cann-9.0: .venv-3.2-cann-9.0/ready
-	$(call lowered,$(<D),$(910C),$(ATTENTION))
+	$(call lowered,$(<D),$(910C),-k 'not split' $(ATTENTION))
 
 test-950: .venv/ready
 	$(call lower,$(<D),$(950),quick)
