@@ -12,7 +12,7 @@ from triton_qsa.kernels.common import launcher
 
 @pytest.mark.parametrize(("group", "dim", "segment"), [(8, 256, 512), (12, 256, 128), (1, 64, 512)])
 def test_the_tile_kernel(launches, group, dim, segment):
-    """triton-ascend 3.2.0 reads freed memory if its map of values grows just as it meets one that a loop carries."""
+    """triton-ascend 3.2.0 reads freed memory if its map of values grows at the wrong moment, as it does here."""
     from triton_qsa.kernels.attention.launch import attend
 
     def tile_only(kernel, *rest):

@@ -80,12 +80,6 @@ def tile_kernel(
             to_gather, age = tl.where(job < jobs, pair * segments + first + step, IDLE), tl.where(job < jobs, step, 0)
             turn += tl.where(step == 0, 1, 0)
             new, old = program * 2 + beat % 2, program * 2 + (beat + 1) % 2
-            if VECTOR_CORES == 1:
-                # This adds 0. triton-ascend 3.2.0 may crash if an address late in a kernel is the first to use a value
-                # that a loop carries, so the first addresses use them all.
-                old += tl.minimum(to_qk + to_softmax + to_pv + to_finish - 4 * IDLE, 0)
-                old += tl.minimum(qk_age + softmax_age + pv_age + finish_age, 0)
-                old += tl.minimum(turn | qk_turn | softmax_turn | pv_turn | finish_turn, 0)
 
             # Always true. Without a branch that holds both cube and vector work, AscendNPU-IR 1.2 pipelines this
             # loop once more, and silently drops the rendezvous.

@@ -13,6 +13,7 @@ rendezvous()    The cube waits until the vector cores have finished their reads 
 *_OPTIONS       Compiler options for each kind of kernel.
 """
 
+import os
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib.util import find_spec
@@ -34,6 +35,11 @@ LINE_3_2 = ASCEND and is_3_2(triton.__version__)
 _HAS_EXTENSION = ASCEND and find_spec("triton.language.extra.cann") is not None
 VECTOR_CORES = tl.constexpr(2 if _HAS_EXTENSION else 1)
 CUBE_ADDS = tl.constexpr(_HAS_EXTENSION or not ASCEND)  # Nor can it have the cube add a product to global memory.
+
+if ASCEND and not _HAS_EXTENSION:
+    # The front end of 3.2.0 is a child process. It may read an entry of a large map just after it has moved that map,
+    # and it crashes if glibc has unmapped the old memory. With this, the old entry stays readable, and is unchanged.
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(4 * 2**20))
 
 if _HAS_EXTENSION:
     import triton.language.extra.cann.extension as ascend
