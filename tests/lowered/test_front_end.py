@@ -10,7 +10,7 @@ from triton_qsa.kernels.attention import warmup
 from triton_qsa.kernels.common import launcher
 
 
-@pytest.mark.parametrize(("group", "dim", "segment"), [(8, 256, 512), (12, 256, 128), (1, 64, 512)])
+@pytest.mark.parametrize(("group", "dim", "segment"), [(8, 256, 512), (12, 256, 128), (1, 64, 512), (6, 256, 1024)])
 def test_the_tile_kernel(launches, group, dim, segment):
     """triton-ascend 3.2.0 reads freed memory if its map of values grows at the wrong moment, as it does here."""
     from triton_qsa.kernels.attention.launch import attend

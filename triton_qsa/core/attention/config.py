@@ -4,7 +4,6 @@ from functools import cache
 from typing import Annotated, Literal
 
 from msgspec import Meta
-from msgspec.structs import replace
 
 from triton_qsa.core.config import KernelConfig
 
@@ -36,10 +35,6 @@ class TileConfig(KernelConfig, frozen=True):
         if device_type == "npu" and not self.staged:
             return "only the staged kernel fits Ascend's memories"
         return super().misfit(group, device_type)
-
-    def safe_on_3_2(self) -> "TileConfig":
-        """The front end of triton-ascend 3.2.0 crashes on the longest segment."""
-        return replace(super().safe_on_3_2(), segment=512) if self.segment > 512 else super().safe_on_3_2()
 
 
 @cache
