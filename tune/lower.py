@@ -159,7 +159,11 @@ def _judge(soc: str, launch: Launch) -> tuple[dict[str, int], list[str]]:
     if binary is None:
         return {}, [log]
     shared = binary.metadata.shared
-    return {"shared": shared}, ["shared memory overflow"] * (shared > GPU_SHARED_KIB * 1024)
+    faults = {
+        "shared memory overflow": shared > GPU_SHARED_KIB * 1024,
+        "the launch leaves enable_fp_fusion to Triton": "enable_fp_fusion" not in launch.arguments,
+    }
+    return {"shared": shared}, [fault for fault, found in faults.items() if found]
 
 
 def lower(soc: str, scope: str) -> tuple[int, int]:

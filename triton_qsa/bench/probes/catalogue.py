@@ -37,7 +37,7 @@ class Bench:
 
     def _launch(self, kernel: Any, programs: int = 1, **arguments: Any) -> None:
         with target.launching_on(self.device):
-            launch(kernel, programs, **{"out": self.out} | arguments)
+            launch(kernel, programs, **{"out": self.out} | target.BASE_OPTIONS | arguments)
 
     def scalar(self, turns: int, divides: bool = False, programs: int = 1) -> None:
         self._launch(

@@ -36,7 +36,7 @@ def _staged(call: AttentionCall, config: TileConfig, cores: int, done: Tensor) -
 
 def _fused(call: AttentionCall, config: TileConfig, cores: int, done: Tensor) -> Chunks:
     for start, programs, _, plan in gpu.planned_chunks(call, config, cores, done):
-        yield start, fused_backward_kernel, programs, plan | {"num_warps": 8, "num_stages": 1}
+        yield start, fused_backward_kernel, programs, plan | target.TILE_OPTIONS
 
 
 class Tiled(NamedTuple):
@@ -80,7 +80,8 @@ def _statistics(call: BackwardCall, rows: slice, grad: Tensor, known_excesses: T
     lse = call.lse[rows]
     deltas, empty = lse.new_empty(lse.shape), lse == -torch.inf
     programs = min(target.cores(lse.device) * target.VECTOR_PROGRAMS_PER_CORE, ceil(lse.numel() / LINES.value))
-    launch(delta_kernel, programs, deltas=deltas, out=call.out[rows], grad=grad, lines=lse.numel(), DIM=grad.shape[2])
+    launch(delta_kernel, programs, deltas=deltas, out=call.out[rows], grad=grad, lines=lse.numel(), DIM=grad.shape[2],
+           **target.BASE_OPTIONS)
     if known_excesses is not None:
         deltas += known_excesses[rows]
     excesses = -call.grad_lse[rows].masked_fill(empty, 0)

@@ -10,7 +10,7 @@ vector_core()   Which of a program's VECTOR_CORES runs this code. A loop that st
 fence()         Orders one core's earlier reads and writes of a tensor before its later ones.
 rendezvous()    The cube waits until the vector cores have finished their reads and writes, and they wait for the cube.
                 One vector core's work is ordered before the other's only by two of these.
-*_OPTIONS       Compiler options for each kind of kernel.
+*_OPTIONS       Compiler options for each kind of kernel. A launch that takes no others takes BASE_OPTIONS.
 """
 
 import os
@@ -58,6 +58,7 @@ else:
 
 if ASCEND:
     VECTOR_PROGRAMS_PER_CORE = 2
+    BASE_OPTIONS: dict[str, Any] = {}
     VECTOR_OPTIONS: dict[str, Any] = {"multibuffer": False}
     # The tile kernel orders its cores itself, and shares its loops between the vector cores where it can.
     TILE_OPTIONS: dict[str, Any] = {
@@ -106,8 +107,9 @@ if ASCEND:
 
 else:
     VECTOR_PROGRAMS_PER_CORE = 1 if interpreting() else 4
-    VECTOR_OPTIONS = {"num_warps": 8}
-    TILE_OPTIONS = {"num_warps": 8, "num_stages": 1}
+    BASE_OPTIONS = {"enable_fp_fusion": True}  # Without it, Triton 3.9 warns that 3.10 won't fuse multiplies with adds.
+    VECTOR_OPTIONS = BASE_OPTIONS | {"num_warps": 8}
+    TILE_OPTIONS = BASE_OPTIONS | {"num_warps": 8, "num_stages": 1}
 
     @triton.jit
     def sort(x: tl.tensor) -> tl.tensor:

@@ -17,6 +17,7 @@ from triton_qsa.kernels.attention.gpu.join import MAX_SPLITS, join_splits_kernel
 from triton_qsa.kernels.attention.gpu.rows import HEADS, split_row_kernel
 from triton_qsa.kernels.attention.tiling import fill_cores, padded_rows
 from triton_qsa.kernels.common.launcher import launch
+from triton_qsa.kernels.common.target import BASE_OPTIONS
 
 PLAN_CHUNK = 2048  # Keys that are handled at a time. It holds the widest row.
 PLAN_PROGRAMS_PER_CORE = 6
@@ -35,7 +36,7 @@ def _results(
     accs, row_maxes, row_sums = (lse.new_empty(*lse.shape, splits, size) for size in (out.shape[2], 1, 1))
     yield dict(out=accs, lse=row_maxes, row_sums=row_sums, splits=splits)
     launch(join_splits_kernel, lse.numel(), out=out, lse=lse, done=done, accs=accs, row_maxes=row_maxes,
-           row_sums=row_sums, scale=scale, group=group, splits=splits, DIM=out.shape[2], num_warps=4)
+           row_sums=row_sums, scale=scale, group=group, splits=splits, DIM=out.shape[2], num_warps=4, **BASE_OPTIONS)
 
 
 def planned_chunks(
@@ -60,7 +61,7 @@ def planned_chunks(
         count = min(tiles * queries, rows - start)
         launch(plan.bitmap_plan_kernel, planners, **union, **scratch, **from_row(start, selection), rows=count,
                done=done[start:], kv_heads=kv_heads, max_share=max_share, page_size=page_size,
-               BLOCKS=sort_size(top_k), CHUNK=PLAN_CHUNK, num_warps=8, maxnreg=80)
+               BLOCKS=sort_size(top_k), CHUNK=PLAN_CHUNK, num_warps=8, maxnreg=80, **BASE_OPTIONS)
         yield start, ceil(count / queries) * kv_heads, splits, dict(union, rows=count, ROWS=padded)
 
 
@@ -68,7 +69,7 @@ def tile_path(call: AttentionCall, config: TileConfig, cores: int, out: Tensor, 
     inputs = inputs_of(call)
     for start, jobs, splits, union in planned_chunks(call, config, cores, done):
         chunk = slice(start, start + union["rows"])
-        options = {"num_warps": union["ROWS"] // 16, "num_stages": 2} | config.options
+        options = BASE_OPTIONS | {"num_warps": union["ROWS"] // 16, "num_stages": 2} | config.options
         with _results(out[chunk], lse[chunk], done[chunk], splits, call.scale, inputs["group"]) as results:
             launch(fused_tile_kernel, jobs * splits, **results, done=done[chunk], **from_row(start, inputs), **union,
                    **options)
@@ -85,4 +86,5 @@ def row_path(
     block_size = call.selection.block_size if isinstance(call.selection, Blocks) else 0
     with _results(out, lse, None, splits, 1.0, inputs["group"]) as results:
         launch(split_row_kernel, min(jobs, wanted) if tiled else jobs * splits, **results, done=done, rows=len(out),
-               **inputs, **selection_of(call), block_size=block_size, TOKENS=ROW_TOKENS, num_warps=4, num_stages=1)
+               **inputs, **selection_of(call), block_size=block_size, TOKENS=ROW_TOKENS, num_warps=4, num_stages=1,
+               **BASE_OPTIONS)
