@@ -53,6 +53,7 @@ if __name__ == "__main__":
         max_total_tokens=8192,
         max_running_requests=4,
         context_length=4096,
+        watchdog_timeout=3600,  # Triton's interpreter may take longer for one chunk than the usual 300 seconds.
         log_level="info",
     )
     seeded = torch.Generator().manual_seed(0)

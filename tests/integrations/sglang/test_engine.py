@@ -25,7 +25,7 @@ def run_engine(result, length, **switches):
     program = sys.executable, "-m", "tests.integrations.sglang.engine", CHECKPOINT, result, str(length)
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     process = subprocess.run(
-        [*LOOPBACK_ONLY * isolated, *program], cwd=ROOT, env=os.environ | switches, **streams, timeout=1800
+        [*LOOPBACK_ONLY * isolated, *program], cwd=ROOT, env=os.environ | switches, **streams, timeout=3600
     )
     assert result.exists(), process.stdout[-6000:]
     answers = json.loads(result.read_text())
