@@ -31,7 +31,9 @@ def test_the_block_op_and_the_token_op(train, cores, configure, seed, data):
     op, qkv = block_sparse_attention, (q, k.unflatten(0, (pages, -1)), v.unflatten(0, (pages, -1)))
     if data.draw(st.booleans()):
         width = max(map(len, slots))
-        op, selection = sparse_attention, [draw_indices(data.draw, [row + [-1] * (width - len(row)) for row in slots])]
+        # The slots of a very negative page wouldn't fit int64.
+        padded = [[max(slot, -(2**62)) for slot in row] + [-1] * (width - len(row)) for row in slots]
+        op, selection = sparse_attention, [draw_indices(data.draw, padded)]
     draw_launch(data.draw, train, cores, configure)
     train.gradients(op, qkv, selection, slots, path=None, lse=data.draw(st.booleans()))
 
