@@ -10,7 +10,7 @@ vector_core()   Which of a program's VECTOR_CORES runs this code. A loop that st
 fence()         Orders one core's earlier reads and writes of a tensor before its later ones.
 rendezvous()    The cube waits until the vector cores have finished their reads and writes, and they wait for the cube.
                 One vector core's work is ordered before the other's only by two of these.
-*_OPTIONS       Compiler options for each kind of kernel. A launch that takes no others takes BASE_OPTIONS.
+*_OPTIONS       Compiler options for each kind of kernel. BASE_OPTIONS are those that every launch needs.
 """
 
 import os
